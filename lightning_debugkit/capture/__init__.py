@@ -1,0 +1,1 @@
+"""What is observed and kept while the run is healthy."""

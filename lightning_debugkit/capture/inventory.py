@@ -1,0 +1,100 @@
+"""The names of everything that a module holds, registered or not."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_debugkit.capture.source import Frames, is_user_class, running_objects
+from lightning_debugkit.capture.trees import children, path_name
+from lightning_debugkit.compat.torch import ConvLayer, members
+from lightning_debugkit.rules.call import Held
+
+_MAX_DEPTH = 3
+_MAX_MEMBERS = 1000
+
+
+class Inventory:
+    """The layers and tensors of a module by identity. Building it reads no tensor's values."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.layers: dict[str, nn.Module] = {}
+        self.tensors: dict[int, tuple[Tensor, Held]] = {}
+        self._layer_names: dict[int, str] = {}
+        for name, layer in root.named_modules():
+            self._add_layer(name, layer)
+        pending: deque[tuple[str, nn.Module, str | None]] = deque(
+            (name, layer, None) for name, layer in self.layers.items()
+        )
+        while pending:
+            pending += self._add_members(*pending.popleft())
+
+    def held(self, tensor: Tensor) -> Held | None:
+        entry = self.tensors.get(id(tensor))
+        return entry and entry[1]
+
+    def name_of(self, layer: Any) -> str | None:
+        return self._layer_names.get(id(layer)) or None
+
+    def running_layer(self, frames: Frames) -> str | None:
+        """The name of the innermost layer whose ``forward`` is among these frames."""
+        return next(filter(None, map(self.name_of, running_objects(frames))), None)
+
+    def describe(self, name: str) -> str:
+        """A layer's name with its kind and size: ``net.fc, Linear(512 -> 10)``."""
+        layer = self.layers[name]
+        kind = type(layer).__name__
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            return f"{name}, {kind}({layer.num_embeddings}, {layer.embedding_dim})"
+        if isinstance(layer, nn.Linear):
+            return f"{name}, {kind}({layer.in_features} -> {layer.out_features})"
+        if isinstance(layer, ConvLayer):
+            return f"{name}, {kind}({layer.in_channels} -> {layer.out_channels})"
+        return f"{name}, {kind}"
+
+    def _add_layer(self, name: str, layer: nn.Module) -> None:
+        name = plain_name(name)
+        self.layers[name] = layer
+        self._layer_names[id(layer)] = name
+
+    def _add_members(self, prefix: str, layer: nn.Module, loose: str | None) -> list[Any]:
+        """Record a layer's tensors. Returns the layers in it that the root does not know of."""
+        found = []
+        buffers = {id(buffer) for buffer in layer.buffers(recurse=False)}
+        for attribute, member in members(layer):
+            holder = f"{prefix}.{attribute}" if prefix else attribute
+            for name, value in _held(holder, member, 0):
+                container = loose or (holder if value is not member else None)
+                if isinstance(value, Tensor):
+                    kind = "parameter" if isinstance(value, nn.Parameter) else "attribute"
+                    held = Held(name, prefix, "buffer" if id(value) in buffers else kind, container)
+                    self.tensors.setdefault(id(value), (value, held))
+                elif id(value) not in self._layer_names:
+                    self._add_layer(name, value)
+                    found.append((name, value, container))
+        return found
+
+
+def plain_name(name: str) -> str:
+    """A qualified name without the parts that ``torch.compile`` and FSDP put in."""
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_fsdp_wrapped_module"))
+
+
+def output_width(layer: nn.Module) -> int | None:
+    """The number of outputs of a linear or convolutional layer."""
+    if isinstance(layer, nn.Linear):
+        return layer.out_features
+    return layer.out_channels if isinstance(layer, ConvLayer) else None
+
+
+def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor | nn.Module):
+        yield name, value
+    elif depth < _MAX_DEPTH and (isinstance(value, list | tuple | dict) or is_user_class(type(value))):
+        for number, (key, member) in enumerate(children(value)):
+            if number == _MAX_MEMBERS:
+                return
+            yield from _held(path_name((key,), name), member, depth + 1)

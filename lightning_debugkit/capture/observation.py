@@ -1,0 +1,67 @@
+"""What the rules may ask about the step in which a call was observed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_debugkit.capture.inventory import Inventory, output_width
+from lightning_debugkit.capture.lineage import Lineage, Node
+from lightning_debugkit.capture.owners import Owners, sample_count
+from lightning_debugkit.capture.steps import Source, Step
+from lightning_debugkit.capture.trees import leaves
+from lightning_debugkit.rules.call import Bounds, Carried, Provenance
+
+LabelCounts = Callable[[Carried, str | None], Counter[int]]
+
+
+class Observation:
+    """The `Context` of one step, live or rerun. It also gathers the bounds that the rules hold operands to."""
+
+    def __init__(self, module: nn.Module, step: Step, batch: Any) -> None:
+        self.inventory = Inventory(module)
+        self.lineage = Lineage(self.inventory)
+        self.leaves = leaves(batch)
+        self.lineage.add_batch(self.leaves)
+        self.owners = Owners(step.sources, self.leaves)
+        self.stage = step.stage
+        self.batch_size = sample_count(step.sources[0] if step.sources else Source((), None), self.leaves) or None
+        self.last_batch_has_one = False
+        self.declared_classes: dict[str, int] = {}
+        self.label_counts: LabelCounts | None = None
+        self.named_head: str | None = None
+        self.loss: Tensor | None = None
+        self.uses: list[tuple[Node, Bounds]] = []
+
+    def provenance(self, tensor: Tensor) -> Provenance:
+        return self.lineage.node(tensor) if isinstance(tensor, Tensor) else Provenance()
+
+    def rows(self, tensor: Tensor, where: Tensor) -> list[int] | None:
+        if where.ndim < tensor.ndim:
+            where = where.reshape(where.shape + (1,) * (tensor.ndim - where.ndim))
+        return self.owners.rows(self.lineage.node(tensor), where.expand(tensor.shape))
+
+    def labels_seen(self, tensor: Tensor, stage: str | None = None) -> Counter[int]:
+        node = self.lineage.node(tensor)
+        if self.label_counts is None or len(node.carried) != 1 or node.edited:
+            return Counter()
+        return self.label_counts(next(iter(node.carried)), stage)
+
+    def describe(self, layer: str) -> str:
+        return self.inventory.describe(layer)
+
+    def name_of(self, layer: Any) -> str | None:
+        return self.inventory.name_of(layer)
+
+    def head_of(self, logits: Tensor, width: int) -> str | None:
+        if layer := self.lineage.node(logits).layer:
+            return layer
+        # Logits out of compiled code have no known past, but often only one layer has their width.
+        fitting = [name for name, layer in self.inventory.layers.items() if output_width(layer) == width]
+        return self.named_head if self.named_head in fitting else fitting[0] if len(fitting) == 1 else None
+
+    def expect(self, tensor: Tensor, bounds: Bounds) -> None:
+        self.uses.append((self.lineage.node(tensor), bounds))

@@ -1,0 +1,73 @@
+"""The state of the global random generators."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+RngState = dict[str, Any]
+
+_MT19937_BYTES = 625 * 4
+_numpy_cache: list[Any] = [None, None]
+
+
+def is_seeded() -> bool:
+    """Whether the user has asked for a run that can be repeated."""
+    return "PL_GLOBAL_SEED" in os.environ or torch.are_deterministic_algorithms_enabled() or torch.initial_seed() < 2**32
+
+
+def get_state(device: torch.device | None = None) -> RngState:
+    """The state of torch, NumPy, ``random`` and, if one is given, an accelerator. It launches no kernel."""
+    state = {"torch": torch.get_rng_state(), "numpy": _numpy_state(), "python": random.getstate()}
+    if device is not None and hasattr(backend := _backend(device), "get_rng_state"):
+        state["device"] = backend.get_rng_state(device)
+    return state
+
+
+def set_state(state: RngState, device: torch.device | None = None) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+    if device is not None and "device" in state and hasattr(backend := _backend(device), "set_rng_state"):
+        backend.set_rng_state(state["device"], device)
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Undo whatever the block draws."""
+    state = get_state(device) | {"numpy": np.random.get_state(legacy=False)}
+    try:
+        yield
+    finally:
+        set_state(state, device)
+
+
+def fingerprint() -> tuple[Any, ...]:
+    """A value that changes whenever a number is drawn on the host."""
+    return bytes(torch.get_rng_state().numpy()), repr(_numpy_bytes() or _numpy_state()), random.getstate()
+
+
+def _backend(device: torch.device) -> Any:
+    return None if device.type == "cpu" else getattr(torch, device.type, None)
+
+
+def _numpy_bytes() -> bytes | None:
+    generator = np.random.get_bit_generator()
+    if not isinstance(generator, np.random.MT19937):
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+
+
+def _numpy_state() -> Any:
+    # np.random.get_state() costs more than all else that is kept of a step, and most steps draw nothing from NumPy.
+    raw = _numpy_bytes()
+    if raw is None or raw != _numpy_cache[0]:
+        _numpy_cache[:] = raw, np.random.get_state(legacy=False)
+    return _numpy_cache[1]

@@ -1,0 +1,126 @@
+"""From positions in a batch to samples in a dataset."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from lightning_debugkit.capture import rng
+from lightning_debugkit.capture.owners import sample_count
+from lightning_debugkit.capture.steps import Source, Step
+from lightning_debugkit.capture.trees import leaves
+from lightning_debugkit.findings import Finding, Severity, listed
+
+_PATH_LISTS = ("samples", "imgs", "paths", "files", "filenames", "file_paths", "filepaths", "image_paths", "images")
+_PATH_LISTS_TOO = ("img_paths", "image_files", "file_list", "_image_files")
+_MAX_DETAILS = 8
+_MAX_REREAD = 256
+
+
+def attach_samples(finding: Finding, step: Step) -> None:
+    """Turn the ``rows`` in a finding's evidence into dataset indices, or list the whole batch."""
+    rows = finding.evidence.get("rows") or []
+    found: list[tuple[Source, Any]] = []
+    first = 0
+    for source in step.sources:
+        count = sample_count(source, step.leaves)
+        mine = [row - first for row in rows if first <= row < first + count]
+        if source.indices is not None and mine:
+            # A warning leaves the run going, and reading samples again could disturb it.
+            reread = not source.stacked and finding.severity is Severity.ERROR
+            found += [(source, source.indices[row]) for row in (_confirmed(mine, source, step) if reread else mine)]
+        first += count
+    if found and all(isinstance(index, numbers.Integral) for _, index in found):
+        name_samples(finding, [(getattr(source.loader, "dataset", None), index) for source, index in found])
+    elif batch := [index for source in step.sources for index in source.indices or ()]:
+        finding.evidence["batch_indices"] = batch
+        if found:
+            finding.notes.append(f"dataset keys: {listed(repr(index) for _, index in found)}")
+    elif rows:
+        finding.notes.append(f"row {listed(rows)} of the batch (this loader does not tell dataset indices)")
+
+
+def name_samples(finding: Finding, samples: Sequence[tuple[Any, Any]]) -> None:
+    """Set a finding's samples from pairs of dataset and index, with what the dataset shows of each."""
+    ordered = sorted(((int(i), dataset) for dataset, i in samples if isinstance(i, numbers.Integral)), key=lambda x: x[0])
+    finding.samples = list(dict.fromkeys(index for index, _ in ordered))
+    details = [_details(dataset, index) for index, dataset in ordered[:_MAX_DETAILS]]
+    if details := [item for item in details if len(item) > 1]:
+        finding.evidence["sample_details"] = details
+        shown = details[0]
+        facts = [f"index {shown['base_index']} of the underlying dataset"] if "base_index" in shown else []
+        finding.notes.append(f"sample {shown['index']} is " + ", ".join([*facts, *filter(None, [shown.get("path")])]))
+
+
+def wrapped_datasets(dataset: Any) -> Iterator[Any]:
+    """A dataset and those behind it, through ``Subset`` and ``ConcatDataset``."""
+    yield dataset
+    if isinstance(dataset, Subset):
+        yield from wrapped_datasets(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from wrapped_datasets(part)
+
+
+def _details(dataset: Any, index: int) -> dict[str, Any]:
+    details: dict[str, Any] = {"index": index}
+    try:
+        while isinstance(dataset, Subset | ConcatDataset):
+            if isinstance(dataset, Subset):
+                dataset, index = dataset.dataset, int(dataset.indices[index])
+            else:
+                part = next(i for i, end in enumerate(dataset.cumulative_sizes) if index < end)
+                dataset, index = dataset.datasets[part], index - ([0, *dataset.cumulative_sizes][part])
+            details["base_index"] = index
+        for name in (*_PATH_LISTS, *_PATH_LISTS_TOO):
+            entries = getattr(dataset, "__dict__", {}).get(name)
+            if isinstance(entries, list | tuple) and len(entries) == len(dataset):
+                entry = entries[index]
+                entry = entry[0] if isinstance(entry, list | tuple) and entry else entry
+                # A plain `samples` list of a text dataset holds the texts themselves.
+                if isinstance(entry, os.PathLike) or (isinstance(entry, str) and _is_file_name(entry)):
+                    return details | {"path": os.fspath(entry)}
+    except (IndexError, KeyError, TypeError, ValueError, StopIteration):
+        pass
+    return details
+
+
+def _is_file_name(text: str) -> bool:
+    return os.path.exists(text) or (os.path.splitext(text)[1][1:].isalnum() and len(text.split()) == 1)
+
+
+def _confirmed(rows: list[int], source: Source, step: Step) -> list[int]:
+    """The samples in these rows, where the user's own collation may have sorted or shuffled them."""
+    indices, loader = source.indices or [], source.loader
+    batch = {path[len(source.path) :]: t for path, t in leaves(step.batch) or step.leaves if t.is_cpu and t.ndim}
+    batch = {path: tensor for path, tensor in batch.items() if len(tensor) == len(indices)}
+    if not batch or loader is None or not 1 < len(indices) <= _MAX_REREAD:
+        return rows
+    try:
+        with rng.preserved():
+            alone = [dict(leaves(loader.collate_fn([loader.dataset[index]]))) for index in indices]
+    except Exception:  # the collate function may need more than one sample
+        return rows
+
+    confirmed = []
+    for row in rows:
+        scores = [sum(_starts_with(batch[path][row], own.get(path)) for path in batch) for own in alone]
+        best = [position for position, score in enumerate(scores) if score == max(scores)]
+        if row not in best and len(best) > 1:
+            return []
+        confirmed.append(row if row in best else best[0])
+    return confirmed
+
+
+def _starts_with(row: Tensor, alone: Tensor | None) -> bool:
+    """Whether a padded row begins with the sample that was collated alone."""
+    if alone is None or alone.ndim != row.ndim + 1 or len(alone) != 1:
+        return False
+    corner = row[tuple(slice(size) for size in alone.shape[1:])]
+    return corner.shape == alone.shape[1:] and torch.allclose(corner, alone[0].to(corner), 0, 0, equal_nan=True)

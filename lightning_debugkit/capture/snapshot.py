@@ -1,0 +1,50 @@
+"""A host copy of a module's device tensors, taken while the device still answers."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+from torch import Tensor, nn
+
+from lightning_debugkit.capture.inventory import Inventory
+from lightning_debugkit.capture.trees import size_in_bytes
+from lightning_debugkit.compat.torch import is_plain
+
+_MIN_INTERVAL = 30.0
+_TIME_SHARE = 0.005
+_SMALL_BYTES = 2**20
+
+
+class Snapshot:
+    """The newest whole copy, refreshed within a time budget and a memory cap.
+
+    The copies block and go to pageable memory: they are complete when they return, and safe to free later.
+    """
+
+    def __init__(self, max_bytes: float) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.step: int | None = None
+        """The optimizer step of the weights, or ``None`` while the snapshot has none."""
+        self.size = 0
+        self._max_bytes = max_bytes
+        self._due = 0.0
+
+    def refresh_if_due(self, module: nn.Module, step: int) -> None:
+        if (started := time.monotonic()) < self._due:
+            return
+        everything = Inventory(module).tensors.values()
+        entries = [(tensor, held) for tensor, held in everything if not tensor.is_cpu and is_plain(tensor)]
+        whole = size_in_bytes(tensor for tensor, _ in entries) <= self._max_bytes
+        if not whole:
+            # Index tables and masks are small, and a stand-in for them would make up faults.
+            entries = [(t, held) for t, held in entries if held.kind != "parameter" and t.nbytes <= _SMALL_BYTES]
+        size = size_in_bytes(tensor for tensor, _ in entries)
+        # The old copy stays until the new one is whole, so a refresh needs room for both.
+        if self.size + size <= self._max_bytes:
+            with torch.inference_mode(False):
+                self.tensors = {held.name: tensor.detach().to("cpu", copy=True) for tensor, held in entries}
+            self.size, self.step = size, step if whole else None
+        lazy = any(nn.parameter.is_lazy(tensor) for tensor, _ in everything)
+        finished = time.monotonic()
+        self._due = 0.0 if lazy and step < 2 else finished + max(_MIN_INTERVAL, (finished - started) / _TIME_SHARE)

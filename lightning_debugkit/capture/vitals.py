@@ -1,0 +1,116 @@
+"""Reducing many tensors to a few numbers on their device, and reading those in one go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_debugkit.capture.inventory import plain_name
+from lightning_debugkit.compat import torch as compat
+
+_DOT_FROM = 2**13
+_MAX_OTHER_BUFFER = 2**16
+
+
+def sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """L2 norms, without reading the device. A norm is finite only if its tensor is, but it can overflow."""
+    try:
+        first = tensors[0] if tensors else None
+        if first is None:
+            return []
+        if type(first) in (Tensor, nn.Parameter) and first.dtype is torch.float32:
+            if not first.is_cpu:
+                return list(compat.norms(tensors))
+            return _host_sizes(tensors)
+    except RuntimeError as error:  # NotImplementedError is one
+        if "parse" not in str(error):
+            raise
+    groups: dict[Any, list[Tensor]] = {}
+    for tensor in map(compat.local_values, tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    widened = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+    return [size for (_, dtype), group in groups.items() for size in compat.norms(group, dtype=widened.get(dtype))]
+
+
+def _host_sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """On the CPU each call costs more than a small tensor's arithmetic, and BLAS is fastest on a large one."""
+    small, results = [], []
+    for tensor in tensors:
+        if tensor.is_sparse:
+            raise RuntimeError("sparse")
+        if tensor.numel() < _DOT_FROM:
+            small.append(tensor)
+        else:
+            results.append(torch.linalg.vector_norm(tensor))
+    if small:
+        results.append(torch.linalg.vector_norm(torch.cat([tensor.reshape(-1) for tensor in small])))
+    return results
+
+
+def read(scalars: Sequence[Tensor]) -> list[float]:
+    """The values of 0-dimensional tensors, with one blocking read."""
+    if all(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
+    return torch.stack([scalar if scalar.device == device else scalar.to(device) for scalar in scalars]).tolist()
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """The exact verdict, at the price of a read."""
+    return bool(compat.local_values(tensor.detach()).isfinite().all())
+
+
+def not_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    return [name for name, tensor in named if not all_finite(tensor)]
+
+
+class Buffers:
+    """The last good copy of a module's running statistics and other small buffers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._slots: list[tuple[str, Any, str]] = []
+        groups: dict[Any, list[tuple[Any, str]]] = {}
+        for prefix, layer in module.named_modules():
+            statistics = isinstance(layer, compat.NormLayer)
+            for table, name in compat.buffer_slots(layer):
+                buffer = table[name]
+                if buffer is None or not compat.is_plain(buffer) or buffer.numel() > _MAX_OTHER_BUFFER:
+                    continue
+                watched = statistics and buffer.is_floating_point()
+                groups.setdefault((watched, buffer.device, buffer.dtype), []).append((table, name))
+                if watched:
+                    self._slots.append((f"{plain_name(prefix)}.{name}", table, name))
+        self._groups = groups
+        self._good = self._candidate = self._copy()
+
+    def statistics(self) -> list[tuple[str, Tensor]]:
+        return [(label, table[name]) for label, table, name in self._slots if table.get(name) is not None]
+
+    def measure(self) -> list[Tensor]:
+        """Copy the buffers as they are now. Returns numbers that are finite if the running statistics are."""
+        self._candidate = self._copy()
+        return [flat.sum(dtype=torch.float32) for watched, _, flat in self._candidate if watched]
+
+    def accept(self) -> None:
+        """Make the copy of the last `measure` the one that `restore` goes back to."""
+        self._good = self._candidate
+
+    def restore(self) -> None:
+        for _, buffers, flat in self._good:
+            if sum(sizes := [buffer.numel() for buffer in buffers]) == flat.numel():
+                for buffer, part in zip(buffers, flat.split(sizes), strict=True):
+                    # Through .data, because a graph that saved this buffer may still be waiting for its backward.
+                    buffer.data.copy_(part.view(buffer.shape))
+
+    def _copy(self) -> list[tuple[bool, list[Tensor], Tensor]]:
+        copies = []
+        for (watched, device, dtype), slots in self._groups.items():
+            buffers = [buffer for table, name in slots if (buffer := table.get(name)) is not None]
+            if not watched:  # user code may have replaced these with anything
+                buffers = [item.detach() for item in buffers if item.dtype is dtype and item.device == device]
+            if buffers:
+                copies.append((watched, buffers, compat.flattened(buffers)))
+        return copies

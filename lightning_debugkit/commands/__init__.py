@@ -1,0 +1,1 @@
+"""The subcommands of `debugkit` that need more than a few lines."""

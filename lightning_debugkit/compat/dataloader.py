@@ -1,0 +1,170 @@
+"""Private names of torch's DataLoader."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.queues
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, dataloader
+
+__all__ = ["ExceptionWrapper"]
+
+BaseIterator = dataloader._BaseDataLoaderIter
+GET_ITERATOR = "_get_iterator"
+_POLL_SECONDS = 0.2
+
+
+def is_standard(loader: Any) -> bool:
+    """Whether torch's own iterators will serve this loader, starting with its next pass."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader)._get_iterator is DataLoader._get_iterator
+        and not isinstance(loader.dataset, IterDataPipe | MapDataPipe)
+        and loader._iterator is None
+    )
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader._index_sampler
+
+
+def collates(loader: DataLoader[Any]) -> bool:
+    return bool(loader._auto_collation)
+
+
+def cached_iterator(loader: DataLoader[Any]) -> Any:
+    """The iterator that a loader with persistent workers keeps between passes."""
+    return loader._iterator
+
+
+def forget_iterator(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
+def context_of(loader: DataLoader[Any]) -> Any:
+    """The multiprocessing context of a loader's workers. Asking does not fix the global start method."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return loader.multiprocessing_context or multiprocessing.get_context(method)
+
+
+def is_importing_main() -> bool:
+    """Whether this is a spawned process that is still importing the parent's script."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def pin(batch: Any) -> Any:
+    return _utils.pin_memory.pin_memory(batch)
+
+
+def wrap_worker_fetchers(wrap: Callable[[Any], Any]) -> None:
+    """In a worker process, pass each fetcher that torch makes from now on through ``wrap``."""
+    kinds: Any = dataloader._DatasetKind
+    create = kinds.create_fetcher
+    kinds.create_fetcher = staticmethod(lambda *args: wrap(create(*args)))
+
+
+def on_worker_info_use(notify: Callable[[], None]) -> None:
+    """In a worker process, call back when anyone looks at which worker this is."""
+    info = _utils.worker._worker_info
+
+    class Watched(type(info)):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("id", "num_workers"):
+                notify()
+            return super().__getattribute__(name)
+
+    object.__setattr__(info, "__class__", Watched)
+
+
+def on_unsendable_batch(notify: Callable[[BaseException], None]) -> None:
+    """In a worker process, call back when a batch cannot be sent. Python only prints that, and the run hangs."""
+    multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(  # type: ignore[attr-defined]
+        lambda error, _: notify(error)
+    )
+
+
+class LoaderView:
+    """A loader as torch's iterators read it, with some settings replaced. The user's object is not changed."""
+
+    def __init__(self, loader: DataLoader[Any], indices: Iterable[Any], **settings: Any) -> None:
+        vars(self).update(settings, _loader=loader, _index_sampler=indices)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class InProcess(dataloader._SingleProcessDataLoaderIter):
+    """torch's iterator without workers, with a wrapped fetcher."""
+
+    def __init__(self, view: LoaderView, wrap: Callable[[Any], Any]) -> None:
+        super().__init__(view)
+        self._dataset_fetcher = wrap(self._dataset_fetcher)
+
+    def take(self) -> Any:
+        return self._next_data()
+
+
+class Workers(dataloader._MultiProcessingDataLoaderIter):
+    """torch's iterator with workers, which calls ``on_idle`` several times a second while it waits."""
+
+    def __init__(self, view: LoaderView, on_idle: Callable[[], None]) -> None:
+        self._on_idle = on_idle
+        self._shutdown = True  # if a worker cannot start, there is nothing for __del__ to shut down
+        try:
+            super().__init__(view)
+        except BaseException:
+            self._shutdown = True
+            for process in getattr(self, "_workers", ()):
+                process.kill()
+                process.join()
+            raise
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        return self._workers
+
+    @property
+    def stopped(self) -> bool:
+        return self._shutdown
+
+    def take(self) -> Any:
+        return next(self)
+
+    def restart(self, view: LoaderView) -> None:
+        self._reset(view)
+
+    def ignore_deaths(self) -> None:
+        """Keep torch's SIGCHLD handler from raising, on whatever line is running, when one of these dies."""
+        if self._worker_pids_set:
+            _utils.signal_handling._remove_worker_pids(id(self))
+            self._worker_pids_set = False
+
+    def stop(self, kill: Iterable[BaseProcess] = ()) -> None:
+        """Shut the workers down in torch's order, but for the stuck ones, for which it would wait."""
+        self.ignore_deaths()
+        for process in kill:
+            process.kill()
+        with suppress(OSError):
+            self._shutdown_workers()
+        for process in self._workers:
+            process.join(1)
+            if process.is_alive():
+                process.kill()
+                process.join()
+
+    def _try_get_data(self, timeout: float | None = None) -> Any:
+        arrived, data = super()._try_get_data(timeout or _POLL_SECONDS)
+        if not arrived:
+            self._on_idle()
+        return arrived, data
+
+
+def private_generator(iterator: Any, number: int) -> torch.Generator:
+    """A generator for an extra iterator within a pass, so that it draws nothing from the user's."""
+    return torch.Generator().manual_seed((iterator._base_seed + number) % 2**63)

@@ -1,0 +1,189 @@
+"""Private torch names, outside the DataLoader."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_debugkit.compat.shadow import Shadow
+
+__all__ = ["TorchDispatchMode"]
+
+NormLayer = nn.modules.batchnorm._NormBase
+ConvLayer = nn.modules.conv._ConvNd
+functional_kernels = torch._C._nn
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def insert_mode(mode: TorchFunctionMode) -> None:
+    _push_mode(mode)
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Take this very mode off the stack, whatever lies above it. Returns whether it was there."""
+    stack = _get_current_function_mode_stack()
+    if mode not in stack:
+        return False
+    above = stack[stack.index(mode) + 1 :]
+    for _ in range(len(above) + 1):
+        _pop_mode()
+    for other in above:
+        _push_mode(other)
+    return True
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    return list(_get_current_function_mode_stack())
+
+
+@contextmanager
+def around_compiled_code(on_enter: Callable[[], None], on_leave: Callable[[], None]) -> Iterator[None]:
+    """Call back whenever ``torch.compile`` takes over or hands back.
+
+    Dynamo switches its frame hook through one function, for compiled modules, methods and plain functions alike.
+    Stepping aside there keeps its guards valid, so nothing is recompiled.
+    """
+    eval_frame: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if eval_frame is None:
+        yield
+        return
+    original = eval_frame._maybe_set_eval_frame
+    inside = False
+
+    def switch(callback: Any) -> Any:
+        nonlocal inside
+        prior = set_eval_frame(None)
+        if inside != (callback is not None):
+            inside = not inside
+            (on_enter if inside else on_leave)()
+        original(callback)
+        return prior
+
+    eval_frame.skip_code(switch.__code__)
+    eval_frame._maybe_set_eval_frame = switch
+    try:
+        yield
+    finally:
+        eval_frame._maybe_set_eval_frame = original
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For handlers that a compiled step may reach, as it does through a manual ``optimizer.step()``."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(Shadow.__call__.__code__)
+    return torch.compiler.disable(function)
+
+
+def uncompiled(value: Any) -> Any:
+    """The function or module behind a ``torch.compile`` wrapper; any other value as it is."""
+    if isinstance(value, nn.Module):
+        return value._modules.get("_orig_mod") or value
+    while callable(value) and "_torchdynamo_orig_callable" in getattr(value, "__dict__", ()):
+        value = value._torchdynamo_orig_callable
+    return value
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def plain_state(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes without its compiled call, for modules that refuse to be pickled."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+
+
+def members(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """A module's own parameters, buffers, children and plain attributes."""
+    for table in (module._parameters, module._buffers, module._modules):
+        yield from table.items()
+    yield from ((name, value) for name, value in vars(module).items() if name not in _MODULE_INTERNALS)
+
+
+def buffer_slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Where a module's own persistent buffers are stored, so that a reassigned one is still found."""
+    for name, _ in module._buffers.items():
+        if name not in module._non_persistent_buffers_set:
+            yield module._buffers, name
+
+
+_MODULE_INTERNALS = {*vars(nn.Module()), "_trainer", "_fabric", "_flat_weights", "_compiler_ctx"}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether reading this tensor's values is possible, and involves no other rank."""
+    return not (
+        tensor.layout is not torch.strided
+        or tensor.is_meta
+        or tensor.is_nested
+        or tensor.is_quantized
+        or is_sharded(tensor)
+        or nn.parameter.is_lazy(tensor)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether the tensor is this rank's part of a DTensor, an FSDP parameter or a ZeRO-3 parameter."""
+    return any(hasattr(tensor, mark) for mark in ("_local_tensor", "_fsdp_flattened", "_is_flat_param", "ds_id"))
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    """The dense values that this rank holds of a sharded or sparse tensor."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that changes with every in-place edit."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order, dtype=dtype)
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """A copy of several tensors of one dtype and device, end to end."""
+    return tensors[0].flatten().clone() if len(tensors) == 1 else torch._utils._flatten_dense_tensors(tensors)
+
+
+def written_arguments(op: Any) -> list[int]:
+    """The positions of the arguments that an aten operation writes to."""
+    schema = getattr(op, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    return [i for i, item in enumerate(schema.arguments) if item.alias_info and item.alias_info.is_write]
+
+
+def backward_node() -> tuple[int, str] | None:
+    """The number and name of the autograd node that is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node._sequence_nr(), node.name())
+
+
+def newest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def steps_on_scaled_gradients(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def cuda_runtime_device_count() -> int:
+    """The devices that an already initialised CUDA runtime sees."""
+    return torch._C._cuda_getDeviceCount()

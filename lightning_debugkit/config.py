@@ -1,0 +1,154 @@
+"""The typed options of DebugKit and of each callback. docs/options.md describes them."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning_debugkit.options import (
+    ConfigError,
+    Options,
+    choice,
+    not_negative,
+    option,
+    optional,
+    positive,
+    section,
+    suggestion,
+    switch,
+    text,
+    whole,
+)
+from lightning_debugkit.rules.registry import all_codes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChecksConfig(Options):
+    """Options of the label, target and index checks.
+
+    Args:
+        num_classes: The number of classes. A head of another width is an error.
+        head: The name of the output layer, as ``named_modules()`` gives it.
+    """
+
+    num_classes: int | None = option(optional(whole), None)
+    head: str | None = option(optional(text), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonFiniteConfig(Options):
+    """Options of the NaN and Inf watch.
+
+    Args:
+        action: What to do with a step that would damage the weights: stop, drop the step, or only say so.
+        every_n_steps: Read the device once in this many optimizer steps. Above 1 the weights are not protected.
+        max_consecutive: Stop after this many skipped or non-finite training steps in a row.
+        save_checkpoint: Save the last good state before stopping, if the Trainer checkpoints at all.
+    """
+
+    action: Literal["raise", "skip", "warn"] = option(choice("raise", "skip", "warn"), "raise")
+    every_n_steps: int = option(whole, 1)
+    max_consecutive: int = option(whole, 25)
+    save_checkpoint: bool = option(switch, True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.action == "skip" and self.every_n_steps > 1:
+            raise ConfigError("must be 1 with action 'skip', which has to see each step in time", "every_n_steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayConfig(Options):
+    """Options of the replay after a failure.
+
+    Args:
+        timeout_seconds: Give a replay up after this long.
+        max_host_memory_mb: Cap on kept batches and weights, per node. Default: a tenth of the free memory.
+        save: Keep a capsule for ``debugkit replay``. It holds training data.
+        keep_batches: How many batches to keep on an accelerator, where errors surface late.
+        max_capsules: How many capsules to keep among neighbouring runs. The oldest are deleted.
+        max_capsule_mb: Cap on the size of one capsule.
+    """
+
+    timeout_seconds: float = option(positive, 120.0)
+    max_host_memory_mb: float | None = option(optional(not_negative), None)
+    save: bool = option(switch, True)
+    keep_batches: int = option(whole, 16)
+    max_capsules: int = option(whole, 5)
+    max_capsule_mb: float = option(positive, 2048.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkersConfig(Options):
+    """Options of loader tuning and loader diagnoses.
+
+    Args:
+        tune: ``auto`` applies what cannot change the result, ``apply`` all that is safe, ``advise`` nothing.
+        stall_seconds: Report a loader that gives no batch for this long.
+        on_failure: ``recover`` goes on without workers when they cannot start or deadlock.
+        max_workers: The most workers that tuning gives one loader on one rank.
+    """
+
+    tune: Literal["auto", "apply", "advise"] = option(choice("auto", "apply", "advise", off="advise"), "auto")
+    stall_seconds: float = option(positive, 120.0)
+    on_failure: Literal["report", "recover"] = option(choice("report", "recover"), "report")
+    max_workers: int = option(whole, 32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentConfig(Options):
+    """Options of the device, environment and rank checks.
+
+    Args:
+        stall_seconds: Report a step, hook or collective that hangs for this long. Default: that of ``workers``.
+    """
+
+    stall_seconds: float | None = option(optional(positive), None)
+
+
+def _codes(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
+        raise ConfigError(f"expected a list of codes, got {reprlib.repr(value)}")
+    words = value.replace(",", " ").split() if isinstance(value, str) else value
+    codes = tuple(text(word).lower().replace("_", "-") for word in words)
+    for code in codes:
+        if code not in all_codes():
+            raise ConfigError(f"{reprlib.repr(code)} is not a code; {suggestion(code, all_codes())}")
+    return codes
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Options):
+    """The options that all callbacks of a run share."""
+
+    ignore: tuple[str, ...] = option(_codes, ())
+    strict: bool = option(switch, False)
+    report_dir: str | None = option(optional(text), None)
+    show_samples: bool = option(switch, False)
+
+
+SECTIONS: dict[str, type[Options]] = {
+    "checks": ChecksConfig,
+    "nonfinite": NonFiniteConfig,
+    "replay": ReplayConfig,
+    "workers": WorkersConfig,
+    "environment": EnvironmentConfig,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KitConfig(RunConfig):
+    """All options of `DebugKit`. A section that is switched off is ``False``."""
+
+    checks: ChecksConfig | Literal[False] = option(section(ChecksConfig), True)
+    nonfinite: NonFiniteConfig | Literal[False] = option(section(NonFiniteConfig), True)
+    replay: ReplayConfig | Literal[False] = option(section(ReplayConfig), True)
+    workers: WorkersConfig | Literal[False] = option(section(WorkersConfig), True)
+    environment: EnvironmentConfig | Literal[False] = option(section(EnvironmentConfig), True)
+
+    @classmethod
+    def advice_for(cls, unknown: str) -> str:
+        for name, kind in SECTIONS.items():
+            if unknown in kind.__dataclass_fields__:
+                return f"did you mean '{name}.{unknown}'? It belongs under '{name}:'"
+        return super().advice_for(unknown)

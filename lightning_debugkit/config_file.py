@@ -1,0 +1,95 @@
+"""Reading options from a YAML file, as people save them."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_debugkit.config import KitConfig
+from lightning_debugkit.options import ConfigError, is_nothing
+
+_MAX_BYTES = 128 * 1024
+_MAX_DEPTH = 8
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_config(path: str | os.PathLike[str]) -> KitConfig:
+    """Read and check a configuration file.
+
+    Raises:
+        ConfigError: With the file's name, the key at fault and the nearest valid one.
+    """
+    try:
+        return KitConfig.from_mapping(_parse(_read(Path(path).expanduser())))
+    except ConfigError as error:
+        raise ConfigError(error.problem, error.key, os.fspath(path)) from None
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot be read: {error.strerror}") from None
+    if len(raw) > _MAX_BYTES:
+        raise ConfigError(f"is too large for a configuration (over {_MAX_BYTES // 1024} KB)")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        decoded = raw.decode(encoding)
+    except UnicodeDecodeError:
+        decoded = raw.decode("cp1252", errors="replace")
+    # No-break spaces come with text pasted from a web page, and Ctrl-Z ends a file from DOS tools.
+    return decoded.replace("\xa0", " ").rstrip("\x1a")
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every scalar as text, so that only the option itself decides what ``off`` or ``1e3`` means."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if getattr(event, "tag", None):
+            raise ConfigError(f"line {event.start_mark.line + 1}: the tag {event.tag} is not allowed")
+        if self.depth >= _MAX_DEPTH:
+            raise ConfigError(f"line {event.start_mark.line + 1}: nested too deeply for a configuration")
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"given twice (line {key.start_mark.line + 1})", key.value)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(source: str) -> dict[str, Any]:
+    try:
+        documents = [document for document in yaml.load_all(source, _Loader) if not is_nothing(document)]
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        hint = "; use spaces, not tabs" if "\\t" in str(error.problem) else ""
+        raise ConfigError(f"{line}not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"is not a text file: {str(error).splitlines()[0]}") from None
+    if len(documents) > 1:
+        raise ConfigError("holds several YAML documents; keep one")
+    if documents and not isinstance(documents[0], dict):
+        raise ConfigError("expected lines of the form 'key: value', such as 'strict: true'")
+    return documents[0] if documents else {}

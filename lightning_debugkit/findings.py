@@ -1,0 +1,180 @@
+"""What DebugKit tells the user: findings, and the exception that carries one."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from functools import cache
+from typing import Any, Literal
+
+_MAX_ITEMS = 1024
+_MAX_TEXT = 4000
+
+
+class Severity(StrEnum):
+    """An error is certain, a warning is very probably a bug, and a note is for the report only."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+    @property
+    def weight(self) -> int:
+        """Higher is worse."""
+        return {"error": 2, "warning": 1, "note": 0}[self.value]
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of source code."""
+
+    file: str
+    line: int
+    function: str | None = None
+
+    def __str__(self) -> str:
+        here = os.getcwd() + os.sep
+        shown = self.file.removeprefix(here).rpartition(f"site-packages{os.sep}")[2]
+        return f"{shown}:{self.line}" + (f" in {self.function}" if self.function else "")
+
+    def excerpt(self, margin: int = 2) -> dict[int, str]:
+        """The source lines around this one by number; empty where the source is not available."""
+        numbers = range(max(1, self.line - margin), self.line + margin + 1)
+        lines = {number: linecache.getline(self.file, number) for number in numbers}
+        return {number: text.rstrip()[:300] for number, text in lines.items() if text}
+
+
+@dataclass(kw_only=True)
+class Finding:
+    """One diagnosis. docs/report.md describes the fields; what is unknown is ``None``."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    location: Location | None = None
+    module: str | None = None
+    stage: str | None = None
+    epoch: int | None = None
+    step: int | None = None
+    batch_idx: int | None = None
+    rank: int | None = None
+    samples: list[int] = field(default_factory=list)
+    count: int = 1
+    source: Literal["live", "replay"] = "live"
+    evidence: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    excerpt: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for two findings of which the second merely repeats the first."""
+        place = self.location and (self.location.file, self.location.line)
+        return (self.code, place, self.module, self.evidence.get("subject"))
+
+    @property
+    def headline(self) -> str:
+        return f"{self.severity}[{self.code}]: {self.message}"
+
+    @property
+    def when(self) -> str:
+        """The stage, batch and samples in words."""
+        counters = {"epoch": self.epoch, "batch": self.batch_idx, "rank": self.rank or None}
+        parts = [self.stage.replace("_", " ")] if self.stage else []
+        parts += [f"{name} {value}" for name, value in counters.items() if value is not None]
+        if self.samples:
+            parts.append(f"dataset {'index' if len(self.samples) == 1 else 'indices'} {listed(self.samples)}")
+        if self.count > 1:
+            parts.append(f"seen {self.count} times")
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        lines = [self.headline]
+        if self.location:
+            lines.append(f"  --> {self.location}")
+            if text := (self.excerpt or self.location.excerpt(0)).get(self.location.line):
+                lines.append(f"   |  {text.strip()}")
+        lines += [f"   = {note}" for note in (*self.notes, self.when) if note]
+        lines.append(f"  fix: {self.fix}")
+        return printable("\n".join(lines))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The finding as strict JSON values."""
+        data = {item.name: getattr(self, item.name) for item in fields(self)}
+        data["location"] = self.location and {"file": self.location.file, "line": self.location.line}
+        data["function"] = self.location and self.location.function
+        return jsonable(data)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Finding:
+        """The inverse of `to_dict`. Keys that this version does not know are left out."""
+        known = {item.name: data[item.name] for item in fields(cls) if data.get(item.name) is not None}
+        known["severity"] = Severity(data["severity"])
+        if place := data.get("location"):
+            known["location"] = Location(str(place["file"]), int(place["line"]), data.get("function"))
+        known["excerpt"] = {int(number): text for number, text in known.get("excerpt", {}).items()}
+        return cls(**known)
+
+
+class DebugKitError(RuntimeError):
+    """Raised for a finding that stops the run.
+
+    Attributes:
+        finding: The diagnosis.
+    """
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return str(self.finding)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DebugKitError, (self.finding,), self.__dict__
+
+
+@cache
+def error_like(original: type[BaseException]) -> type[DebugKitError]:
+    """A `DebugKitError` that a handler written for torch's own exception still catches."""
+    for base in (IndexError, ValueError, TypeError, NotImplementedError):
+        if issubclass(original, base):
+            return type("DebugKitError", (DebugKitError, base), {"__module__": __name__})
+    return DebugKitError
+
+
+def listed(items: Iterable[Any], most: int = 8) -> str:
+    """Join items with commas, and count those beyond ``most``."""
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a path or a message cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def first_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    text = str(error).strip().partition("\n")[0][:500]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def jsonable(value: Any) -> Any:
+    """Convert to strict JSON values of bounded size: NaN and Inf become strings."""
+    if value is None or isinstance(value, bool | int):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in list(value.items())[:_MAX_ITEMS]}
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return [jsonable(item) for item in list(value)[:_MAX_ITEMS]]
+    if hasattr(value, "tolist"):
+        return jsonable(value.tolist())
+    text = str(value)
+    return text if text.startswith("data:image/") else text[:_MAX_TEXT]

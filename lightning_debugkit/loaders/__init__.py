@@ -1,0 +1,1 @@
+"""Sample indices, timing, tuning and failures of DataLoaders."""

@@ -1,0 +1,1 @@
+"""Reruns of kept batches, in place or in a fresh interpreter."""

@@ -1,0 +1,92 @@
+"""The capsule: a folder from which a failure can be replayed later, on any machine.
+
+``capsule.json`` is written last and holds the size and checksum of the other files. docs/replay.md has the format.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+VERSION = 1
+MANIFEST, PAYLOAD, TENSORS = "capsule.json", "payload.pkl", "tensors.pt"
+WARNING = "A capsule holds training data and weights, and loading it runs code. Share and replay it with that in mind."
+
+
+class CapsuleError(Exception):
+    """A capsule cannot be written or read. The message says why."""
+
+
+def write(folder: Path, facts: dict[str, Any], payload: bytes, tensors: list[dict[str, Any]], max_bytes: float) -> None:
+    size = len(payload) + sum(_bytes(entry["values"]) for entry in tensors)
+    if size > max_bytes:
+        raise CapsuleError(f"it would take {size / 2**20:.1f} MB, which is over replay.max_capsule_mb")
+    try:
+        folder.mkdir(mode=0o700, parents=True)
+        with _create(folder / PAYLOAD) as file:
+            file.write(payload)
+        with _create(folder / TENSORS) as file:
+            torch.save(tensors, file)
+        files = {name: _fingerprint(folder / name) for name in (PAYLOAD, TENSORS)}
+        with _create(folder / MANIFEST) as file:
+            manifest = {"capsule_version": VERSION, "warning": WARNING, **facts, "files": files}
+            file.write(json.dumps(manifest, indent=1, allow_nan=False).encode())
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        shutil.rmtree(folder, ignore_errors=True)
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CapsuleError(f"it could not be written to {folder}: {getattr(cause, 'strerror', None) or cause}") from error
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Check that a capsule is whole and of a known version. Nothing is unpickled."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version = manifest["capsule_version"]
+        if version > VERSION:
+            raise CapsuleError(
+                f"{folder} has capsule version {version}, from a newer lightning-debugkit than this one, which reads "
+                f"up to version {VERSION}: upgrade it"
+            )
+        for name in (PAYLOAD, TENSORS):
+            if not (folder / name).is_file() or _fingerprint(folder / name) != manifest["files"][name]:
+                raise CapsuleError(f"{folder} is truncated or damaged: {name} is not as it was written")
+    except (FileNotFoundError, NotADirectoryError):
+        raise CapsuleError(f"{folder} is not a capsule, or an incomplete one: it has no {MANIFEST}") from None
+    except OSError as error:
+        raise CapsuleError(f"{folder} cannot be read: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise CapsuleError(f"{folder} is truncated or damaged: {MANIFEST} cannot be parsed") from None
+    return dict(manifest)
+
+
+def read_contents(folder: Path) -> tuple[bytes, list[dict[str, Any]]]:
+    return (folder / PAYLOAD).read_bytes(), torch.load(folder / TENSORS, map_location="cpu", weights_only=True)
+
+
+def find(folders: Iterable[Path]) -> list[Path]:
+    """The capsules of these report folders, oldest first."""
+    manifests = [path for folder in folders for path in folder.glob(f"capsule-*/{MANIFEST}")]
+    return [path.parent for path in sorted(manifests, key=lambda path: path.stat().st_mtime)]
+
+
+def _create(path: Path) -> Any:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _bytes(values: torch.Tensor | None) -> int:
+    return 0 if values is None or values.layout is not torch.strided else values.nbytes
+
+
+def _fingerprint(path: Path) -> dict[str, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return {"bytes": path.stat().st_size, "crc32": checksum}

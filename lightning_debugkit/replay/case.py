@@ -1,0 +1,150 @@
+"""A failure with all that is needed to replay it: putting it into a capsule, and trying it from one."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+import lightning_debugkit
+from lightning_debugkit.capture.steps import Source, Step
+from lightning_debugkit.compat import lightning as compat
+from lightning_debugkit.findings import first_line, jsonable
+from lightning_debugkit.replay import capsule, pickling
+from lightning_debugkit.replay.rerun import Subject
+from lightning_debugkit.replay.stand_ins import Sink
+from lightning_debugkit.replay.verdict import Verdict, explain_assert, explain_error, explain_nonfinite
+from lightning_debugkit.replay.weights import HostValues, Substitutes
+from lightning_debugkit.rules import registry
+
+_STEP_FIELDS = ("stage", "epoch", "global_step", "batch_idx", "dataloader_idx", "batch", "arguments", "rng")
+
+
+@dataclass
+class Case:
+    """What failed, and on what."""
+
+    kind: Literal["assert", "error", "nonfinite"]
+    error: str
+    """The original error's type and first line."""
+    subject: Subject
+    steps: Sequence[Step]
+    weights: str
+    """Which weights were saved, in words."""
+    checkpoint: str | None = None
+    real_weights: bool = True
+
+    def judge(self) -> Verdict:
+        if self.kind == "assert":
+            return explain_assert(self.subject, self.steps, real_weights=self.real_weights)
+        if self.kind == "nonfinite":
+            return explain_nonfinite(self.subject, self.steps, ["any"])
+        return explain_error(self.subject, self.steps[0], self.error.partition(":")[0])
+
+    def judge_in_process(self, values: HostValues) -> Verdict:
+        """Swap host values into the live module, for one that cannot be sent to another interpreter."""
+        substitutes = Substitutes(self.checkpoint)
+        made: dict[int, torch.Tensor] = {}
+
+        def on_host(tensor: torch.Tensor) -> torch.Tensor:
+            if (saved := values.get(tensor)) is not None:
+                return saved.clone()
+            if id(tensor) not in made:
+                form = values.name(tensor), list(tensor.shape), tensor.dtype
+                made[id(tensor)] = substitutes.get(*form, parameter=isinstance(tensor, torch.nn.Parameter))
+            return made[id(tensor)].clone()
+
+        for parameter in self.subject.module.parameters():
+            on_host(parameter)
+        self.weights, self.real_weights = substitutes.describe(self.weights), not substitutes.made_up
+        return replace(self, subject=replace(self.subject, on_host=on_host, device=torch.device("cpu"))).judge()
+
+    def pack(self, folder: Path, values: HostValues, max_bytes: float) -> None:
+        """Write the capsule.
+
+        Raises:
+            CapsuleError: If the module cannot be pickled, or the capsule cannot be stored.
+        """
+        subject = self.subject
+        payload = {
+            "module": subject.module,
+            "datamodule": subject.datamodule,
+            "optimizers": subject.optimizers,
+            "facts": subject.facts,
+            "training": subject.training,
+            "steps": [_as_dict(step) for step in self.steps],
+            "rules": registry.user_rules(),
+        }
+        hooks = ("transfer_batch_to_device", "on_after_batch_transfer")
+        lighter = {"rules": []} | ({} if any(compat.overrides(subject.datamodule, h) for h in hooks) else {"datamodule": None})
+        try:
+            try:
+                data, tensors = pickling.dumps(payload, values)
+            except Exception:
+                data, tensors = pickling.dumps(payload | lighter, values)
+        except Exception as error:
+            raise capsule.CapsuleError(f"the module cannot be serialised ({first_line(error)})") from None
+        facts = {
+            "kind": self.kind,
+            "error": self.error,
+            "weights": self.weights,
+            "checkpoint": self.checkpoint and os.path.abspath(self.checkpoint),
+            "ignore": sorted(subject.ignored),
+            "python": list(sys.version_info[:2]),
+            "torch": str(torch.__version__),
+            "lightning_debugkit": lightning_debugkit.__version__,
+            "import_path": [os.path.abspath(entry) for entry in sys.path if not entry.startswith(sys.base_prefix)],
+        }
+        capsule.write(folder, jsonable(facts), data, tensors, max_bytes)
+
+    @classmethod
+    def unpack(cls, folder: Path, timeout: float) -> Case:
+        """Load a capsule. That runs the code in it, so it is meant for a process that exists for nothing else."""
+        facts = capsule.read_manifest(folder)
+        if facts["python"] != list(sys.version_info[:2]):
+            version = ".".join(map(str, facts["python"]))
+            raise capsule.CapsuleError(f"{folder} holds bytecode of Python {version}: replay it with that version")
+        sys.path[:0] = [entry for entry in facts["import_path"] if entry not in sys.path and "-packages" not in entry]
+        sys.path += [entry for entry in (*facts["import_path"], os.getcwd()) if entry not in sys.path]
+        for name in ("synchronize", "empty_cache"):
+            setattr(torch.cuda, name, Sink())
+        substitutes = Substitutes(facts["checkpoint"])
+        try:
+            payload = pickling.loads(*capsule.read_contents(folder), substitutes)
+        except Exception as error:
+            hint = "it needs the project's code and packages on the import path"
+            raise capsule.CapsuleError(f"{folder} could not be loaded ({first_line(error)}): {hint}") from error
+        for target, when, check in payload["rules"]:
+            registry.rule(target, when=when)(check)
+        subject = Subject(
+            payload["module"],
+            payload["facts"],
+            payload["optimizers"],
+            torch.device("cpu"),
+            payload["datamodule"],
+            training=payload["training"],
+            on_host=lambda tensor: tensor.detach().clone(),
+            ignored=frozenset(facts["ignore"]),
+            timeout=timeout,
+        )
+        steps = [_as_step(entry) for entry in payload["steps"]]
+        weights = substitutes.describe(facts["weights"])
+        return cls(facts["kind"], facts["error"], subject, steps, weights, real_weights=not substitutes.made_up)
+
+
+def _as_dict(step: Step) -> dict[str, Any]:
+    sources = [(tuple(map(_plain_key, item.path)), item.indices, item.stacked) for item in step.sources]
+    return {name: getattr(step, name) for name in (*_STEP_FIELDS, "transfer_rng")} | {"sources": sources}
+
+
+def _plain_key(key: Any) -> Any:
+    return str(key) if isinstance(key, str) else key
+
+
+def _as_step(entry: dict[str, Any]) -> Step:
+    return Step(**entry | {"sources": [Source(path, indices, None, stacked) for path, indices, stacked in entry["sources"]]})

@@ -1,0 +1,117 @@
+"""Turning the trail of a NaN or Inf into a finding."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_debugkit.capture.lineage import CASTS, MOVES, RESHAPES, tensors_in
+from lightning_debugkit.capture.trees import path_name
+from lightning_debugkit.findings import Finding
+from lightning_debugkit.replay.tracer import NAN, NEGATIVE, POSITIVE, Operand, Site, Tracer
+from lightning_debugkit.replay.trail import Link, Trail, follow
+from lightning_debugkit.rules import nonfinite as rules
+
+_VALUES = {NAN: math.nan, POSITIVE: math.inf, NEGATIVE: -math.inf}
+
+
+@torch.no_grad()
+def find_origin(tracer: Tracer, operand: Operand) -> Finding | None:
+    """Say where the bad values in a loss, a gradient or an operand were made."""
+    trail = follow(operand)
+    held = trail.leaf and trail.leaf.node.held
+    backward = [link for link in trail.links if link.event.backward]
+    if backward and not (held and held.kind == "parameter"):
+        return _in_backward(tracer, trail, backward[-1])
+    return _in_forward(tracer, trail)
+
+
+def _in_forward(tracer: Tracer, trail: Trail) -> Finding | None:
+    links, leaf = trail.links, trail.leaf
+    turned = next((link for link in reversed(links) if link.kind == NAN), None)
+    if leaf is None:
+        first = links[-1]
+        constant = any(isinstance(value, float) and math.isinf(value) for value in first.event.args)
+        return _operation(tracer, turned if constant and turned else first)
+
+    kind = int(leaf.kinds[trail.leaf_elements].min())
+    # An infinite mask is meant to be there. The fault is in the operation that makes NaN of it.
+    if kind != NAN and turned and any(word in turned.event.name for word in ("softmax", "attention")):
+        return _operation(tracer, turned)
+    user = next((link for link in reversed(links) if link.event.name not in CASTS | MOVES | RESHAPES), None)
+    site = user and user.event.site
+    if leaf.node.root is not None:
+        count = int(trail.leaf_elements.sum())
+        finding = rules.bad_input(path_name(leaf.node.root), _VALUES[kind], count, site and site.location)
+        finding.evidence["rows"] = tracer.observation.owners.rows(leaf.node, trail.leaf_elements)
+        return _placed(finding, site)
+    if held := leaf.node.held:
+        finding = rules.bad_state([held.name], held.layer, "update" if held.kind == "parameter" else "constant")
+        return _placed(finding, site)
+    if not links:
+        return None
+    if kind != NAN and turned:
+        return _operation(tracer, turned)
+    return _placed(rules.bad_forward("full", _VALUES[kind], [], "", "float32"), links[-1].event.site)
+
+
+def _operation(tracer: Tracer, link: Link) -> Finding:
+    event = link.event
+    element = tuple(link.elements.nonzero()[0].tolist())
+    if torch.Tag.pointwise in event.function.tags or event.name == "to_copy":
+        operands = [_at(value, event.kinds.shape, element) for value in event.args[:2]]
+    else:
+        operands = [_largest(tensor) for tensor in tensors_in(event.args) if tensor.is_floating_point()]
+    name = "the cast" if event.name == "to_copy" else event.name
+    dtype = str(event.output.dtype).removeprefix("torch.")
+    rows = _rows(tracer, link)
+    where = f" in row {element[0] if not rows else rows[0]}" if element and len(event.kinds) > 1 else ""
+    finding = rules.bad_forward(name, _VALUES[int(event.kinds[element])], operands, where, dtype)
+    finding.evidence["rows"] = rows
+    return _placed(finding, event.site)
+
+
+def _in_backward(tracer: Tracer, trail: Trail, link: Link) -> Finding:
+    event, site = link.event, link.event.site
+    rest = Trail(trail.links[trail.links.index(link) + 1 :], trail.leaf, trail.leaf_elements)
+    forward = _in_forward(tracer, rest) if rest.links or rest.leaf else None
+    rows = (forward and forward.evidence.get("rows")) or _rows(tracer, link)
+    masked = None
+    if forward is not None:
+        field = forward.evidence.get("field")
+        masked = f"{field} holds NaN or Inf" if field else f"in forward, {forward.message}"
+    where = f" in row {rows[0]}" if rows and not masked else ""
+    finding = rules.bad_gradient(event.backward or "", site and site.op, _VALUES[link.kind], where, masked)
+    if forward is not None and forward.location and site and forward.location != site.location:
+        finding.notes.append(f"the bad forward value is from {forward.location}")
+    finding.evidence |= {"rows": rows, "dtype": str(event.output.dtype).removeprefix("torch.")}
+    return _placed(finding, site)
+
+
+def _rows(tracer: Tracer, link: Link) -> list[int] | None:
+    site, shape = link.event.site, tuple(link.elements.shape)
+    nodes = (node for node in (site.nodes if site else ()) if node.shape == shape and node.fields)
+    return next(filter(None, (tracer.observation.owners.rows(node, link.elements) for node in nodes)), None)
+
+
+def _placed(finding: Finding, site: Site | None) -> Finding:
+    if site is not None:
+        finding.location, finding.module = site.location, finding.module or site.layer
+        finding.notes += [f"inside {site.inside}"] if site.inside else []
+        finding.notes += [f"layer: {site.layer}"] if site.layer else []
+    return finding
+
+
+def _at(value: Any, shape: torch.Size, element: tuple[int, ...]) -> float | None:
+    if isinstance(value, Tensor) and not value.is_complex() and not value.is_sparse:
+        return float(value.expand(shape)[element].item())
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _largest(tensor: Tensor) -> float | None:
+    return float(tensor.abs().max().item()) if tensor.numel() and not tensor.is_sparse else None
+
+

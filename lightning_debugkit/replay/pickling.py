@@ -1,0 +1,121 @@
+"""Pickling a live module for another interpreter: without its Trainer, its data or any device tensor."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Sized
+from contextlib import ExitStack, suppress
+from operator import getitem
+from typing import IO, Any
+
+import cloudpickle
+import torch
+from loguru import logger
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_debugkit.compat import lightning as lightning_compat
+from lightning_debugkit.compat.torch import plain_state, uncompiled
+from lightning_debugkit.replay.stand_ins import DatasetStandIn, Sink
+from lightning_debugkit.replay.weights import HostValues, Substitutes
+
+_LEFT_OUT = (
+    *lightning_compat.classes("Trainer"),
+    *(package.loggers.Logger for package in lightning_compat.PACKAGES),
+    DataLoader,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    type(logger),
+    io.IOBase,
+)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes], values: HostValues) -> None:
+        super().__init__(file)
+        self.tensors: list[dict[str, Any]] = []
+        self._values = values
+        self._numbers: dict[int, tuple[Tensor, int]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            return "tensor", self._number(value)
+        if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
+            return "device", None
+        if isinstance(value, torch.Generator):
+            return "generator", None
+        if isinstance(value, Dataset) and not isinstance(value, nn.Module):
+            return "dataset", _summary(value)
+        return ("sink", None) if isinstance(value, _LEFT_OUT) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type) and (plain := uncompiled(value)) is not value:
+            return getitem, ([plain], 0)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), plain_state(value)
+        return super().reducer_override(value)
+
+    def _number(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._numbers:
+            self._numbers[id(tensor)] = tensor, len(self.tensors)
+            values = self._values.get(tensor)
+            if values is not None and values.layout is torch.strided:
+                values = values.as_subclass(Tensor)
+                # torch.save writes a view's whole storage, which may be the entire dataset.
+                values = values.clone() if values.untyped_storage().nbytes() > values.nbytes else values
+            entry = {"name": self._values.name(tensor), "shape": list(tensor.shape), "dtype": tensor.dtype}
+            flags = {"parameter": isinstance(tensor, nn.Parameter), "requires_grad": tensor.requires_grad}
+            self.tensors.append(entry | flags | {"values": values})
+        return self._numbers[id(tensor)][1]
+
+
+def _summary(dataset: Dataset[Any]) -> dict[str, Any]:
+    summary = {"stored_length": 0}
+    with suppress(Exception):
+        summary["stored_length"] = len(dataset) if isinstance(dataset, Sized) else 0
+    attributes = getattr(dataset, "__dict__", {})
+    wanted = ("classes", "class_to_idx")
+    return summary | {k: v for k, v in attributes.items() if isinstance(v, int | float | str) or k in wanted}
+
+
+def dumps(payload: Any, values: HostValues) -> tuple[bytes, list[dict[str, Any]]]:
+    """The pickle, and the table of tensors that it refers to by number."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, values)
+    with ExitStack() as stack:
+        # Importing one of these in the replay would run the user's script again.
+        for name, module in list(sys.modules.items()):
+            running = name == "__mp_main__" or getattr(getattr(module, "__dict__", {}).get("__spec__"), "_initializing", False)
+            if running and module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        pickler.dump(payload)
+    return file.getvalue(), pickler.tensors
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: list[dict[str, Any]], substitutes: Substitutes) -> None:
+        super().__init__(io.BytesIO(data))
+        self._entries, self._substitutes = tensors, substitutes
+        self._tensors: dict[int, Tensor] = {}
+
+    def persistent_load(self, reference: Any) -> Any:
+        kind, detail = reference
+        if kind == "tensor":
+            if detail not in self._tensors:
+                self._tensors[detail] = self._tensor(**self._entries[detail])
+            return self._tensors[detail]
+        if kind == "dataset":
+            return DatasetStandIn(**detail)
+        return {"device": lambda: torch.device("cpu"), "generator": torch.Generator, "sink": Sink}[kind]()
+
+    def _tensor(self, values: Tensor | None, parameter: bool, requires_grad: bool, **form: Any) -> Tensor:
+        values = self._substitutes.get(**form, parameter=parameter) if values is None else values
+        return nn.Parameter(values, requires_grad) if parameter else values.requires_grad_(requires_grad)
+
+
+def loads(data: bytes, tensors: list[dict[str, Any]], substitutes: Substitutes) -> Any:
+    return _Unpickler(data, tensors, substitutes).load()

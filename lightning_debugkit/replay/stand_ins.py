@@ -1,0 +1,140 @@
+"""What a step finds in place of the Trainer, its loggers and its optimizers while it is rerun."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_debugkit.capture.steps import Step
+
+_FACTS = (
+    "max_epochs",
+    "max_steps",
+    "global_rank",
+    "local_rank",
+    "node_rank",
+    "world_size",
+    "num_devices",
+    "num_nodes",
+    "is_global_zero",
+    "is_last_batch",
+    "precision",
+    "accumulate_grad_batches",
+    "num_training_batches",
+    "log_every_n_steps",
+    "fast_dev_run",
+    "gradient_clip_val",
+)
+_STAGE_FLAGS = {
+    "training": ("train",),
+    "sanity_checking": ("sanity_check",),
+    "validating": ("validate",),
+    "testing": ("test",),
+    "predicting": ("predict",),
+    "evaluating": ("validate", "test"),
+}
+
+
+class GaveUp(BaseException):
+    """Ends a rerun from the inside. It is no ``Exception``, so that the user's handlers let it pass."""
+
+
+class Sink:
+    """Takes any attribute, call or item, and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+class DatasetStandIn(SimpleNamespace):
+    """A dataset's length and simple attributes, without its data."""
+
+    def __len__(self) -> int:
+        return int(self.stored_length)
+
+
+class OptimizerStandIn:
+    """Has the groups of the real optimizer, and updates nothing."""
+
+    def __init__(self, groups: list[dict[str, Any]], on_step: Callable[[list[Tensor]], None]) -> None:
+        self.param_groups, self.optimizer = groups, self
+        self.defaults = {key: value for key, value in groups[0].items() if key != "params"} if groups else {}
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self._on_step = on_step
+
+    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+        result = closure() if closure else None
+        self._on_step(self._parameters)
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @contextmanager
+    def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
+        yield
+
+
+def trainer_facts(trainer: Any) -> dict[str, Any]:
+    """The plain values of a Trainer that steps tend to read."""
+    facts = {name: getattr(trainer, name, None) for name in _FACTS}
+    facts |= {"loggers": len(trainer.loggers), "schedulers": len(trainer.lr_scheduler_configs)}
+    # Before the training data is set up, this property would build and start the loader.
+    if trainer.train_dataloader is not None:
+        with suppress(Exception):
+            facts["estimated_stepping_batches"] = trainer.estimated_stepping_batches
+    return facts
+
+
+class TrainerStandIn:
+    """Answers as the Trainer did during one step. What it does not know, it asks the real one, if that is there."""
+
+    def __init__(
+        self, facts: dict[str, Any], step: Step, optimizers: list[OptimizerStandIn], datamodule: Any, real: Any
+    ) -> None:
+        vars(self).update(facts, **{flag: step.stage in stages for flag, stages in _STAGE_FLAGS.items()})
+        self._real = real
+        self.current_epoch, self.global_step = step.epoch, step.global_step
+        self.optimizers, self.datamodule = optimizers, datamodule
+        self.loggers = [Sink() for _ in range(facts["loggers"])]
+        self.logger = self.loggers[0] if self.loggers else None
+        self.save_checkpoint = Sink()
+        rates = [group.get("lr") for optimizer in optimizers[:1] for group in optimizer.param_groups]
+        scheduler = SimpleNamespace(step=Sink(), get_last_lr=lambda: rates, last_epoch=step.global_step)
+        self.lr_scheduler_configs = [SimpleNamespace(scheduler=scheduler)] * facts["schedulers"]
+        if real is None:
+            self.state = SimpleNamespace(stage=step.stage, fn="fit" if step.training else step.stage)
+            self.callback_metrics: dict[str, Any] = {}
+            alone = facts["world_size"] == 1
+            collective = (lambda data=None, *_, **__: data) if alone else _refuse_collective
+            names = ("all_gather", "reduce", "broadcast", "barrier")
+            self.strategy = SimpleNamespace(root_device=torch.device("cpu"), **dict.fromkeys(names, collective))
+
+    def __getattr__(self, name: str) -> Any:
+        if self._real is None:
+            raise AttributeError(f"a replay has no trainer.{name}")
+        return getattr(self._real, name)
+
+
+def _refuse_collective(*_: Any, **__: Any) -> None:
+    raise GaveUp("the step calls a collective, which one rank cannot rerun alone")

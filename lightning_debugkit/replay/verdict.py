@@ -1,0 +1,159 @@
+"""Judging reruns: which kept batch is at fault, and why."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from lightning_debugkit.capture import source
+from lightning_debugkit.capture.steps import Step
+from lightning_debugkit.findings import Finding, first_line
+from lightning_debugkit.replay.origin import find_origin
+from lightning_debugkit.replay.rerun import Outcome, Subject, rerun
+from lightning_debugkit.rules import failures, nonfinite
+from lightning_debugkit.rules.call import dtype, shape
+from lightning_debugkit.rules.empty_losses import EXPLAINS_ORIGIN
+
+# What a kernel asserts on. Wrong shapes, dtypes and devices raise on the host, so in a replay they are its own fault.
+_ASSERTABLE = re.compile(
+    r"out of (bounds|range)|valid range|between 0 and 1|probability|multinomial|Number of elements of source"
+    r"|allocated size does not match|repeats can not be negative|non-negative|>= 0|std >=|[Aa]ssert|single nonzero"
+)
+_ASSERTING_CODES = ("label-out-of-range", "index-out-of-range", "probability-out-of-range", "target-range")
+
+
+@dataclass
+class Verdict:
+    """The result of rerunning some steps."""
+
+    finding: Finding | None = None
+    position: int | None = None
+    """Which of the steps is at fault."""
+    problems: list[str] = field(default_factory=list)
+    """What kept a rerun from telling."""
+    error: Exception | None = None
+    """The exception at the fault, for a debugger."""
+
+    def hindered_by(self, outcome: Outcome) -> None:
+        if outcome.gave_up or outcome.error:
+            place = outcome.error and source.user_line(source.frames_of(outcome.error))
+            problem = outcome.gave_up or first_line(outcome.error or Exception())
+            self.problems.append(problem + (f" (at {place})" if place else ""))
+
+
+def explain_error(subject: Subject, step: Step, error_type: str) -> Verdict:
+    """Rerun the step in which an ordinary exception was raised."""
+    outcome = rerun(subject, step)
+    if outcome.asserted:
+        return explain_nonfinite(subject, [step])
+    if outcome.finding or (outcome.error and type(outcome.error).__name__ == error_type):
+        return Verdict(outcome.finding or _step_failed(outcome), 0, error=outcome.error)
+    verdict = Verdict(error=outcome.error)
+    verdict.hindered_by(outcome)
+    return verdict
+
+
+def explain_assert(subject: Subject, steps: Sequence[Step], *, real_weights: bool) -> Verdict:
+    """Search the kept steps, oldest first, for what made a kernel assert."""
+    verdict = Verdict()
+    for position, step in enumerate(steps):
+        outcome = rerun(subject, step)
+        if outcome.asserted:
+            finding = explain_nonfinite(subject, [step]).finding
+            by_weights = finding is None or finding.code != nonfinite.NONFINITE_INPUT.name
+        elif outcome.finding and outcome.finding.code in _ASSERTING_CODES:
+            finding, by_weights = outcome.finding, bool(outcome.finding.evidence.get("depends_on_weights"))
+        elif outcome.error and not outcome.finding and _could_assert(outcome):
+            finding, by_weights = _step_failed(outcome), _has_learned_index(outcome)
+        else:
+            verdict.hindered_by(outcome)
+            if outcome.gave_up and "timed out" in outcome.gave_up:
+                break
+            continue
+        if finding and not by_weights:
+            return Verdict(finding, position, error=outcome.error)
+        if finding and not real_weights:
+            verdict.problems.append(f"with made-up weights, which may be to blame: {finding.message}")
+        elif finding and not verdict.finding:  # a later batch may still have a fault that is certain
+            verdict.finding, verdict.position, verdict.error = finding, position, outcome.error
+    return verdict
+
+
+def explain_nonfinite(subject: Subject, steps: Sequence[Step], bad_gradients: Collection[str] = ()) -> Verdict:
+    """Find the first of these steps that makes NaN or Inf, and its origin.
+
+    Args:
+        subject: The module, with the weights that the steps ran on.
+        steps: The micro-batches of one optimizer step.
+        bad_gradients: The parameters whose gradients were bad. A step that spoils only the loss then comes second.
+    """
+    verdict = Verdict()
+    for position, step in enumerate(steps):
+        outcome = rerun(subject, step, trace=True)
+        if (finding := _origin(outcome, bad_gradients)) is None:
+            verdict.hindered_by(outcome)
+            verdict.error = verdict.error or outcome.error
+            continue
+        decisive = not bad_gradients or outcome.bad_gradients or outcome.asserted
+        del outcome
+        if decisive or not verdict.finding:
+            if finding.evidence.get("dtype") == "float16" and rerun(subject, step, in_float32=True).clean:
+                finding = nonfinite.needs_fp32(finding)
+            verdict.finding, verdict.position = finding, position
+        if decisive:
+            break
+    return verdict
+
+
+def _origin(outcome: Outcome, preferred: Collection[str]) -> Finding | None:
+    if outcome.finding:
+        return outcome.finding
+    gradients = sorted(outcome.bad_gradients.items(), key=lambda item: item[0] not in preferred)
+    operand = outcome.bad_value or (gradients[0][1] if gradients else None)
+    if operand is None or outcome.tracer is None or outcome.probe is None:
+        return None
+    if (finding := find_origin(outcome.tracer, operand)) is None:
+        return None
+    for account in outcome.probe.findings:
+        ops = EXPLAINS_ORIGIN.get(account.code, ())
+        if account.location == finding.location and any(op in str(finding.evidence.get("op")) for op in ops):
+            return account
+    if outcome.asserted:
+        finding.notes.append(f"it reached {outcome.asserted}, which fails on NaN and Inf")
+    return finding
+
+
+def _could_assert(outcome: Outcome) -> bool:
+    call = outcome.probe and outcome.probe.failed
+    in_torch = call is not None and call.error is outcome.error
+    scripted = "TorchScript" in str(outcome.error)
+    return (in_torch or scripted) and bool(_ASSERTABLE.search(str(outcome.error)))
+
+
+def _has_learned_index(outcome: Outcome) -> bool:
+    call = outcome.probe and outcome.probe.failed
+    if not call:
+        return False
+    tensors = [tensor for _, tensor in call.tensors()]
+    indices = [tensor for tensor in tensors if not tensor.is_floating_point()]
+    return any(call.origin(tensor).learned for tensor in indices or tensors)
+
+
+def _step_failed(outcome: Outcome) -> Finding:
+    assert outcome.error is not None and outcome.probe is not None
+    error, call, inventory = outcome.error, outcome.probe.failed, outcome.probe.observation.inventory
+    location, inside = source.locate(source.frames_of(error))
+    layer = inventory.running_layer(source.frames_of(error))
+    op, operands = None, []
+    if call is not None and call.error is error:
+        op = call.name
+        for _, tensor in call.tensors():
+            held = call.origin(tensor).held
+            operands.append(f"{held.name + ': ' if held else ''}{dtype(tensor)} {shape(tensor)}")
+    finding = failures.step_failed(error, location, layer, op, operands[:8])
+    finding.notes += [f"inside {inside}"] if inside else []
+    finding.notes += [f"layer: {inventory.describe(layer)}"] if layer else []
+    if outcome.probe.observation.batch_size == 1:
+        finding.evidence["rows"] = [0]
+    return finding

@@ -1,0 +1,94 @@
+"""The report as text, and log lines that leave the progress bar whole."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from loguru import logger
+from tqdm import tqdm
+
+from lightning_debugkit.findings import Finding, Severity, printable
+from lightning_debugkit.report.model import Report
+
+_LEVELS = {Severity.ERROR: "ERROR", Severity.WARNING: "WARNING"}
+_SUMMARY_FINDINGS = 5
+
+
+def log(level: str, text: str, progress_bar: Any = None) -> None:
+    """Log through the user's loguru sinks, whatever they are."""
+    with _bar_cleared(progress_bar):
+        logger.log(level, "{}", printable(text))
+
+
+def log_finding(finding: Finding, progress_bar: Any = None) -> None:
+    if finding.severity in _LEVELS:
+        log(_LEVELS[finding.severity], f"DebugKit\n{finding}", progress_bar)
+
+
+def counts(report: Report) -> str:
+    parts = [f"{n} {severity}{'s' * (n > 1)}" for severity in Severity if (n := report.count(severity))]
+    return ", ".join(parts if report.worst else ["no problems found", *parts])
+
+
+def summary(report: Report) -> str:
+    """A few lines for the end of a run."""
+    lines = [f"DebugKit: run {report.outcome}, {counts(report)}"]
+    if report.error and not report.count("error"):
+        lines.append(f"  {report.error['message']}")
+    serious = [item for item in report.findings if item.severity is not Severity.NOTE]
+    lines += [f"  {finding.headline}" for finding in serious[:_SUMMARY_FINDINGS]]
+    if report.not_checked:
+        lines.append(f"  not checked: {'; '.join(list(report.not_checked)[:3])} (the report says why)")
+    if report.directory:
+        lines.append(f"  report: {report.directory / 'report.html'}")
+    return "\n".join(lines)
+
+
+def last_states(report: Report) -> list[str]:
+    """Where each rank was when it last wrote, for a run that did not finish."""
+    lines = []
+    for rank in report.ranks[:16]:
+        moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(rank.get("heartbeat") or 0))
+        place = ", ".join(f"{key} {rank[key]}" for key in ("stage", "epoch", "step") if rank.get(key) is not None)
+        lines.append(f"rank {rank.get('rank')} on {rank.get('host')}: {place or 'starting'}, last heard of at {moment}")
+    return lines
+
+
+def full_text(report: Report) -> str:
+    blocks = [f"Run {report.outcome}: {counts(report)}"]
+    if report.outcome in ("killed", "running"):
+        blocks.append("\n".join(last_states(report)))
+    if report.error and not report.count("error"):
+        blocks.append(f"It ended with {report.error['message']}")
+    blocks += map(str, report.findings)
+    if report.capsules:
+        paths = [report.directory / name if report.directory else name for name in report.capsules]
+        blocks.append("\n".join(f"Replay it: debugkit replay {path}" for path in paths))
+    for title, entries in (("Checked", report.checked), ("Not checked", report.not_checked)):
+        if entries:
+            blocks.append("\n".join([f"{title}:", *(f"  {what}: {detail}" for what, detail in entries.items())]))
+    return printable("\n\n".join(blocks))
+
+
+@contextmanager
+def _bar_cleared(progress_bar: Any) -> Iterator[None]:
+    live = getattr(getattr(progress_bar, "progress", None), "live", None)
+    if live is None or not live.is_started or not live.console.is_terminal:
+        with tqdm.external_write_mode(file=sys.stderr):
+            yield
+        return
+    # Rich redirects stderr to print above its bar, but loguru's sink holds the stream from before.
+    height = len(live.console.render_lines(live.get_renderable()))
+    transient, live.transient = live.transient, True
+    live.stop()
+    try:
+        yield
+    finally:
+        live.transient = transient
+        # On its next refresh it erases as many lines as the bar last had: make room for those.
+        live.console.file.write("\n" * max(0, height - 1))
+        live.start(refresh=True)

@@ -1,0 +1,134 @@
+"""The report as an object, and reading one from disk. Reading never unpickles anything."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from lightning_debugkit.findings import Finding, Severity, jsonable
+
+SCHEMA_VERSION = 1
+STATUSES = ("running", "finished", "failed", "interrupted")
+HEARTBEAT_SECONDS = 15.0
+_MAX_BYTES = 256 * 2**20
+
+
+class ReportError(ValueError):
+    """A report cannot be read. The message says why."""
+
+
+@dataclass(kw_only=True)
+class Report:
+    """What DebugKit found in one run, over all its ranks. docs/report.md describes the fields."""
+
+    status: str = "running"
+    run_id: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    error: dict[str, Any] | None = None
+    capsules: list[str] = field(default_factory=list)
+    checked: dict[str, str] = field(default_factory=dict)
+    not_checked: dict[str, str] = field(default_factory=dict)
+    trend: list[list[Any]] = field(default_factory=list)
+    labels: list[dict[str, Any]] = field(default_factory=list)
+    loaders: list[dict[str, Any]] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    directory: Path | None = None
+    """Where report.json and report.html lie. It is not stored."""
+
+    def count(self, severity: str) -> int:
+        """The number of distinct findings of a severity."""
+        return sum(finding.severity == severity for finding in self.findings)
+
+    @property
+    def worst(self) -> Finding | None:
+        """The first of the gravest findings, if there is one above a note."""
+        finding = max(self.findings, key=lambda item: item.severity.weight, default=None)
+        return finding if finding and finding.severity is not Severity.NOTE else None
+
+    @property
+    def outcome(self) -> str:
+        """The status, or ``killed`` for a run that says ``running`` although none of its ranks is alive."""
+        dead = self.status == "running" and self.ranks and not any(map(is_alive, self.ranks))
+        return "killed" if dead else self.status
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "directory"}
+        plain = {name: jsonable(value) for name, value in data.items() if name not in ("findings", "ranks")}
+        lists = {"findings": [item.to_dict() for item in self.findings], "ranks": list(map(jsonable, self.ranks))}
+        return {"schema_version": SCHEMA_VERSION} | {name: (plain | lists)[name] for name in data}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False)
+
+    def to_html(self) -> str:
+        """The report as one self-contained page."""
+        from lightning_debugkit.report.html import render
+
+        return render(self)
+
+    def _repr_html_(self) -> str:
+        from lightning_debugkit.report.html import render_inline
+
+        return render_inline(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        version = data["schema_version"]
+        if version > SCHEMA_VERSION:
+            raise ReportError(
+                f"has schema version {version}, from a newer lightning-debugkit than this one, which reads up to "
+                f"version {SCHEMA_VERSION}: upgrade it"
+            )
+        empty = cls()
+        names = [item.name for item in fields(cls) if item.name != "directory" and data.get(item.name) is not None]
+        for name in names:
+            if isinstance(default := getattr(empty, name), list | dict) and not isinstance(data[name], type(default)):
+                raise TypeError(f"{name} is not a {type(default).__name__}")
+        if data["status"] not in STATUSES:
+            raise ValueError(f"unknown status {data['status']!r}")
+        findings = [Finding.from_dict(item) for item in data["findings"]]
+        return cls(**{name: data[name] for name in names} | {"findings": findings})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a report.json, given the file or its folder.
+
+        Raises:
+            ReportError: If it is missing, damaged, or from a newer version.
+        """
+        file = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
+        try:
+            if file.stat().st_size > _MAX_BYTES:
+                raise ReportError("is too large to be a report")
+            report = cls.from_dict(json.loads(file.read_bytes()))
+        except ReportError as error:
+            raise ReportError(f"{file} {error}") from None
+        except OSError as error:
+            raise ReportError(f"{file} cannot be read: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ReportError(f"{file} is damaged, or not a DebugKit report: {problem}") from None
+        report.directory = file.parent
+        return report
+
+
+def is_alive(rank: Mapping[str, Any]) -> bool:
+    """Whether a rank that last said ``running`` still is: by its process on this host, and else by its heartbeat."""
+    if rank.get("status") != "running":
+        return False
+    if rank.get("host") != socket.gethostname():
+        return time.time() - float(rank.get("heartbeat") or 0) < 8 * HEARTBEAT_SECONDS
+    try:
+        process = psutil.Process(rank["pid"])
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= rank["heartbeat"] + 2
+    except (psutil.Error, KeyError):
+        return False

@@ -1,0 +1,140 @@
+"""The report's folder. Each rank writes its own file, and any of them merges under a file lock."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from lightning_debugkit.report.merge import merge
+from lightning_debugkit.report.model import Report, ReportError, is_alive
+
+RANKS, PREVIOUS = "ranks", "previous"
+_OWNER = "run_id"
+_LOCK_SECONDS = 10
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def claim(folder: Path, run_id: str) -> Path:
+    """Make a folder ready for a run, and return where its report goes.
+
+    An earlier run's files move to ``previous/``. If that run is still going, this one gets a subfolder instead.
+    """
+    for own in (folder / PREVIOUS / run_id, folder / run_id):
+        if own.is_dir():
+            return own
+    (folder / RANKS).mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        marker = folder / RANKS / _OWNER
+        owner = marker.read_text() if marker.exists() else None
+        if owner == run_id:
+            return folder
+        parts = read_ranks(folder)
+        just_claimed = owner and not parts and time.time() - marker.stat().st_mtime < _LOCK_SECONDS
+        if just_claimed or any(is_alive(rank) for part in parts for rank in part.ranks):
+            return claim(folder / run_id, run_id)
+        if owner or (folder / "report.json").exists():
+            _archive(folder, folder / PREVIOUS / Path(owner or new_run_id()).name)
+        marker.write_text(run_id)
+    return folder
+
+
+def neighbours(folder: Path) -> list[Path]:
+    """The report folders of the runs that share a place with this one."""
+    siblings = list(folder.parent.iterdir()) if folder.parent.name == "debugkit" else []
+    version = folder.parent.parent
+    if siblings and version.name.startswith("version_"):
+        siblings = list(version.parent.glob("version_*/debugkit/*"))
+    return [other for other in (*siblings, *folder.glob(f"{PREVIOUS}/*")) if other != folder]
+
+
+def write_rank(folder: Path, rank: int, report: Report) -> None:
+    _write(_rank_file(folder, rank), report.to_json())
+
+
+def read_rank(folder: Path, rank: int) -> Report | None:
+    try:
+        return Report.load(_rank_file(folder, rank))
+    except ReportError:
+        return None
+
+
+def read_ranks(folder: Path) -> list[Report]:
+    parts = []
+    for file in (folder / RANKS).glob("rank-*.json"):
+        with suppress(ReportError):
+            parts.append(Report.load(file))
+    return parts
+
+
+def read_merged(folder: Path) -> Report | None:
+    if not (parts := read_ranks(folder)):
+        return None
+    report = merge(parts)
+    report.directory = folder
+    return report
+
+
+def publish(folder: Path, only: Report | None = None, *, html: bool = True) -> None:
+    """Rewrite report.json and report.html: from the only rank's report, or else from the rank files."""
+    if only is not None:
+        _write_report(folder, merge([only]), html)
+        return
+    begun, finished = folder / RANKS / "merge-begun", folder / RANKS / "merge-finished"
+    last_begun = _number(begun)
+    with _locked(folder):
+        # A merge that began after this rank wrote its file has covered it. That keeps hundreds of ranks quick.
+        if _number(finished) > last_begun:
+            return
+        _write(begun, number := str(_number(begun) + 1))
+        if report := read_merged(folder):
+            _write_report(folder, report, html)
+        if html:
+            _write(finished, number)
+
+
+def _write_report(folder: Path, report: Report, html: bool) -> None:
+    _write(folder / "report.json", report.to_json())
+    if html:
+        _write(folder / "report.html", report.to_html())
+
+
+def _number(path: Path) -> int:
+    return int(path.read_text()) if path.exists() else 0
+
+
+def _rank_file(folder: Path, rank: int) -> Path:
+    return folder / RANKS / f"rank-{rank}.json"
+
+
+def _archive(folder: Path, target: Path) -> None:
+    (target / RANKS).mkdir(parents=True, exist_ok=True)
+    patterns = ("report.json", "report.html", "capsule-*", "last-good*.ckpt", f"{RANKS}/[!.]*")
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        path.rename(target / path.relative_to(folder))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Some cluster file systems have no locks. Each write is atomic all the same.
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(folder / RANKS / ".lock", _LOCK_SECONDS))
+        yield
+
+
+def _write(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

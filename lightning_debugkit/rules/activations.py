@@ -1,0 +1,97 @@
+"""Losses that get the wrong kind of input."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lightning_debugkit.findings import Finding
+from lightning_debugkit.rules.call import Call
+from lightning_debugkit.rules.registry import Code, rule
+
+WRONG_ACTIVATION = Code(
+    "wrong-activation",
+    "warning",
+    detects="Softmax into cross entropy, sigmoid into BCE-with-logits, and raw logits or probabilities into NLL or KL, "
+    "in any stage.",
+    matters="Nothing fails. The gradients are squashed or unbounded, and the model trains badly.",
+    example="F.cross_entropy(logits.softmax(1), y)",
+    fix="give cross entropy and BCE-with-logits raw logits, and NLL log-probabilities",
+)
+ONE_CLASS_SOFTMAX = Code(
+    "one-class-softmax",
+    "warning",
+    detects="Cross entropy over a single logit, when that is the whole loss.",
+    matters="The softmax of one number is always 1, so the loss is 0 and nothing is learned.",
+    example="F.cross_entropy(nn.Linear(8, 1)(x), y.float()[:, None])",
+    fix="use BCEWithLogitsLoss for one output, or give the head two",
+)
+
+_MIN_VALUES = 8
+
+
+@rule("cross_entropy")
+def cross_entropy_gets_logits(call: Call) -> Finding | None:
+    if call.origin(call["input"]).op == "softmax" or _are_probabilities(call["input"]):
+        fix = "remove the softmax and pass the raw logits: cross_entropy applies log_softmax itself"
+        return _finding(call, "cross_entropy got probabilities from a softmax, but needs raw logits", fix)
+    return None
+
+
+@rule("binary_cross_entropy_with_logits")
+def binary_loss_gets_logits(call: Call) -> Finding | None:
+    if (op := call.origin(call["input"]).op) not in ("sigmoid", "softmax"):
+        return None
+    fix = f"remove the {op} and pass the raw logits: the loss applies a sigmoid itself"
+    return _finding(call, f"{call.name} got probabilities from a {op}, but needs raw logits", fix)
+
+
+@rule("nll_loss", "kl_div")
+def loss_gets_log_probabilities(call: Call) -> Finding | None:
+    scores = call["input"]
+    op = call.origin(scores).op
+    # Without a reduction, nll_loss also serves to pick one column of anything.
+    if op in ("log_softmax", "log") or (call.name == "nll_loss" and call.get("reduction") == "none"):
+        return None
+    if op == "softmax" or _are_probabilities(scores):
+        message = f"{call.name} got probabilities from a softmax, but needs log-probabilities"
+        return _finding(call, message, "use log_softmax in place of softmax")
+    raw = op is not None and (op == "linear" or op.startswith("conv"))
+    if raw or (scores.is_floating_point() and scores.numel() and scores.max() > 0.01 and call.name == "nll_loss"):
+        message = f"{call.name} got raw logits (up to {scores.max().item():.3g}), but needs log-probabilities"
+        return _finding(call, message, "apply F.log_softmax over the classes first, or use cross_entropy")
+    return None
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    """Judge by the values, for scores out of compiled code, whose operations were not seen."""
+    if scores.ndim < 2 or scores.shape[1] < 2 or scores.numel() < _MIN_VALUES or not scores.is_floating_point():
+        return False
+    if not 0 <= scores.min() < scores.max() <= 1:
+        return False
+    tolerance = 1e-4 if scores.element_size() > 2 else 1e-2
+    return bool(((scores.float().sum(1) - 1).abs() < tolerance).all())
+
+
+def _finding(call: Call, message: str, fix: str) -> Finding:
+    origin = call.origin(call["input"])
+    applied = origin.op in ("softmax", "sigmoid") and origin.location
+    return call.finding(
+        WRONG_ACTIVATION,
+        message,
+        fix,
+        module=origin.layer,
+        notes=[f"the {origin.op} is at {origin.location}" if applied else None, call.head_note(origin.layer)],
+    )
+
+
+@rule("cross_entropy", "nll_loss", when="after")
+def softmax_has_a_choice(call: Call) -> Finding | None:
+    logits, loss = call["input"], call.context.loss
+    # A contrastive loss has one logit when its batch has one sample.
+    if logits.ndim < 2 or logits.shape[1] != 1 or logits.numel() < 2 or call.error is not None:
+        return None
+    if bool(call.result.ne(0).any()) or (loss is not None and bool(loss != 0)):
+        return None
+    head = call.origin(logits).layer
+    message = f"{call.name} over 1 logit is always 0, so nothing is learned"
+    return call.finding(ONE_CLASS_SOFTMAX, message, module=head, notes=[call.head_note(head)])

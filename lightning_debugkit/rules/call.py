@@ -1,0 +1,228 @@
+"""What a rule sees: one call with its real operands, and what is known of where they came from."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_debugkit.findings import Finding, Location
+from lightning_debugkit.rules.registry import Code
+
+_DUNDER_ALIASES = {"rsub": "sub", "isub": "sub", "radd": "add", "iadd": "add", "subtract": "sub"}
+
+# Operations written in C have no signature to read. A method's ``self`` counts as ``input``.
+_INDEXED = ("input", "dim", "index")
+_SIGNATURES = {
+    **dict.fromkeys(["gather", "scatter", "scatter_add", "scatter_reduce"], _INDEXED),
+    **dict.fromkeys(["index_select", "index_add", "index_copy", "index_fill", "index_reduce"], _INDEXED),
+    **dict.fromkeys(["take", "put", "getitem", "setitem", "index_put"], ("input", "index")),
+    **dict.fromkeys(["bernoulli"], ("input", "p")),
+    "take_along_dim": ("input", "indices", "dim"),
+    "one_hot": ("input", "num_classes"),
+    "embedding": ("weight", "input"),
+    "normal": ("mean", "std"),
+}
+
+
+class Held(NamedTuple):
+    """How a module holds a tensor."""
+
+    name: str
+    layer: str
+    kind: str
+    """``parameter``, ``buffer`` or ``attribute``."""
+    container: str | None
+    """The plain list or dict on the way to it, which hides it from ``Module.to``."""
+
+
+class Carried(NamedTuple):
+    """A tensor holds values of the batch field at ``path`` (or of one column of it), plus ``offset``."""
+
+    path: tuple[Any, ...]
+    column: int | None = None
+    offset: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Provenance:
+    """Where a tensor came from within the step. Casts and reshapes are looked through."""
+
+    op: str | None = None
+    """The last operation that changed its values."""
+    location: Location | None = None
+    """The user's line of that operation."""
+    layer: str | None = None
+    """The last layer with weights on its way."""
+    held: Held | None = None
+    learned: bool = False
+    """Whether it depends on a parameter."""
+    fields: frozenset[tuple[Any, ...]] = frozenset()
+    """The paths of the batch fields that it depends on."""
+    carried: frozenset[Carried] = frozenset()
+    edited: bool = False
+    """Whether some of the carried values may have been replaced."""
+    squeezed: Location | None = None
+    """A bare ``squeeze()`` on its way, which drops the batch dimension when there is one sample."""
+    unsqueezed: bool = False
+    """Whether its last step added a dimension on purpose."""
+    clipped: tuple[Held, int, int] | None = None
+    """A table on its way that was sliced beyond its end, with its size and the size asked for."""
+    choices: int | None = None
+    """For the result of ``argmax``, how many there were to choose from."""
+    consumers: set[str] = field(default_factory=set)
+
+
+class Context(Protocol):
+    """The step in which a call was observed."""
+
+    stage: str
+    batch_size: int | None
+    last_batch_has_one: bool
+    declared_classes: dict[str, int]
+    loss: Tensor | None
+
+    def provenance(self, tensor: Tensor) -> Provenance: ...
+    def rows(self, tensor: Tensor, where: Tensor) -> list[int] | None: ...
+    def labels_seen(self, tensor: Tensor, stage: str | None = None) -> Counter[int]: ...
+    def describe(self, layer: str) -> str: ...
+    def name_of(self, layer: Any) -> str | None: ...
+    def head_of(self, logits: Tensor, width: int) -> str | None: ...
+    def expect(self, tensor: Tensor, bounds: Bounds) -> None: ...
+
+
+class Bounds(NamedTuple):
+    """The values that an operand may take: ``low..high``, both included."""
+
+    low: float
+    high: float
+    integral: bool = True
+    head: str | None = None
+    """Set for class labels: the layer that they are scored against, or ``""`` where that is unknown."""
+    per_batch: bool = False
+    """Whether ``high`` follows the size of the batch, as a graph's number of nodes does."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One observed call. ``call["target"]`` and ``call[1]`` give its arguments. Rules run without autograd.
+
+    Attributes:
+        name: The operation's, function's or class's name.
+        arguments: The arguments by name, defaults included where the signature is known.
+        owner: For a module or a metric, the object that was called.
+        error: For a ``failed`` rule, what the call raised.
+        result: For an ``after`` rule, what the call returned.
+    """
+
+    name: str
+    arguments: dict[str, Any]
+    context: Context
+    owner: Any = None
+    error: BaseException | None = None
+    result: Any = None
+
+    def __getitem__(self, key: str | int) -> Any:
+        return list(self.arguments.values())[key] if isinstance(key, int) else self.arguments[key]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(name, default)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor among the arguments, with the argument's name."""
+        for name, value in self.arguments.items():
+            for item in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(item, Tensor):
+                    yield name, item
+
+    def origin(self, tensor: Tensor) -> Provenance:
+        return self.context.provenance(tensor)
+
+    def finding(
+        self,
+        code: Code | str,
+        message: str,
+        fix: str = "",
+        *,
+        at: tuple[Tensor, Tensor] | None = None,
+        module: str | None = None,
+        notes: Iterable[str | None] = (),
+        **details: Any,
+    ) -> Finding:
+        """A finding about this call. The line, the layer and the step are filled in for you.
+
+        Args:
+            code: A `Code`, or the name of a new one, which is then a warning unless ``severity=`` is given.
+            message: One line that names the offending value.
+            fix: One concrete remedy.
+            at: An argument and a boolean mask of its offending elements, from which the samples are found.
+            module: The layer involved, if it is not the one that is running.
+            notes: Further facts, a line each.
+            details: ``severity``, ``location``, and anything else as evidence.
+        """
+        kind = Code(code) if isinstance(code, str) else code
+        if at is not None:
+            details["rows"] = self.context.rows(*at)
+        return kind.finding(message, fix, module=module, notes=notes, **details)
+
+    def head_note(self, head: str | None) -> str | None:
+        return f"head: {self.context.describe(head)}" if head else None
+
+
+@cache
+def operation_name(function: Any) -> str:
+    """One name for an operation's function, method, operator, in-place and aten forms."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", name)
+    name = name.partition(".")[0].strip("_")
+    return _DUNDER_ALIASES.get(name, name)
+
+
+def target_key(target: Any) -> Any:
+    """What a rule's target is looked up by: an operation's name, a class or a function's code."""
+    if isinstance(target, str):
+        return target
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        return target
+    if inspect.isfunction(function := inspect.unwrap(getattr(target, "__func__", target))):
+        in_torch = function.__module__.partition(".")[0] == "torch"
+        return operation_name(function) if in_torch else function.__code__
+    if callable(target) and not isinstance(target, type | nn.Module) and hasattr(target, "__name__"):
+        return operation_name(target)
+    raise TypeError(f"a rule's target is an operation's name, a function or an nn.Module class, not {target!r}")
+
+
+def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, in the order of its signature."""
+    names, defaults = _signature(getattr(function, "__func__", function))
+    names = names[1:] if inspect.ismethod(function) else names
+    bound = {names[i] if i < len(names) else f"argument {i}": value for i, value in enumerate(args)}
+    given = defaults | kwargs
+    return bound | {name: given[name] for name in names if name in given and name not in bound} | kwargs
+
+
+@cache
+def _signature(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
+    if not inspect.isfunction(function) or function.__module__ == torch.Tensor.__module__:
+        return _SIGNATURES.get(operation_name(function), ("input", "other")), {}
+    named = [p for p in inspect.signature(function).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return tuple(p.name for p in named), {p.name: p.default for p in named if p.default is not p.empty}
+
+
+def shape(tensor: Tensor) -> str:
+    return str(tuple(tensor.shape))
+
+
+def dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def is_integral(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

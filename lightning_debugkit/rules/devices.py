@@ -1,0 +1,85 @@
+"""Operands on different devices."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_debugkit.findings import Finding
+from lightning_debugkit.rules.call import Call, shape
+from lightning_debugkit.rules.registry import Code, rule
+
+DEVICE_MISMATCH = Code(
+    "device-mismatch",
+    "error",
+    detects="An operand on the wrong device, and why: a plain tensor attribute, modules or metrics in a plain list or "
+    "dict, a custom batch that was not moved, a tensor made without `device=`.",
+    matters="torch names the two devices, but not the tensor.",
+    example="self.scale = torch.ones(8)  # in __init__, in place of register_buffer",
+    fix="register the tensor or module, or create it on self.device",
+    searches=(
+        "Expected all tensors to be on the same device",
+        "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",
+        "Encountered different devices in metric calculation",
+    ),
+)
+
+_FACTORIES = {"zeros", "ones", "full", "empty", "tensor", "as_tensor", "arange", "linspace", "eye", "from_numpy"}
+_FACTORIES |= {"rand", "randn", "randint", "randperm"}
+
+
+@rule("*", when="failed")
+def operands_share_a_device(call: Call) -> Finding | None:
+    tensors = [tensor for _, tensor in call.tensors()]
+    devices = sorted({str(tensor.device) for tensor in tensors}, key=lambda name: name == "cpu")
+    if len(devices) < 2 or not any(word in str(call.error) for word in ("device", "should be the same")):
+        return None
+    strays = [tensor for tensor in tensors if str(tensor.device) == devices[-1]]
+    stray = max(strays, key=lambda tensor: tensor.ndim > 0)
+    what, reason, fix = _explain(call, stray)
+    held = call.origin(stray).held
+    return call.finding(
+        DEVICE_MISMATCH,
+        f"{what} is on {devices[-1]}, but {call.name} got it together with a tensor on {devices[0]}",
+        fix,
+        module=held.layer or None if held else None,
+        notes=[reason],
+        attribute=held.name if held else None,
+        devices=devices,
+    )
+
+
+@rule(Metric, when="failed")
+def metric_was_moved(call: Call) -> Finding | None:
+    device = next((tensor.device for _, tensor in call.tensors()), call.owner.device)
+    if device == call.owner.device or "device" not in str(call.error):
+        return None
+    name = call.context.name_of(call.owner)
+    return call.finding(
+        DEVICE_MISMATCH,
+        f"metric {name or type(call.owner).__name__} is on {call.owner.device}, but its inputs are on {device}",
+        "make it an attribute in __init__; hold several in nn.ModuleList, nn.ModuleDict or MetricCollection",
+        module=name,
+        attribute=name,
+    )
+
+
+def _explain(call: Call, stray: Tensor) -> tuple[str, str | None, str]:
+    origin = call.origin(stray)
+    if held := origin.held:
+        if held.container:
+            fix = f"make {held.container} an nn.ModuleList, nn.ModuleDict or nn.ParameterList, or use buffers"
+            return held.name, f"{held.container} is a plain container, whose members .to() does not move", fix
+        if held.kind == "attribute":
+            fix = f"use self.register_buffer({held.name.rpartition('.')[2]!r}, ...) in place of the assignment"
+            return held.name, "it is a plain attribute, and .to() moves only parameters and buffers", fix
+        return held.name, None, "create the layer in __init__ or setup, or move it with .to(self.device)"
+    if origin.carried:
+        key = next(iter(origin.carried)).path
+        fix = "give the batch class a .to(device) method, or override transfer_batch_to_device"
+        return f"the batch's {key[-1] if key else 'tensor'}", "Lightning does not know how to move this batch", fix
+    what = f"a tensor of shape {shape(stray)}"
+    if origin.op in _FACTORIES:
+        return what, f"torch.{origin.op} made it without device=, at {origin.location}", "pass device=self.device there"
+    reason = f"it comes from {origin.op} at {origin.location}" if origin.location else None
+    return what, reason, "create it with device=self.device, or move it with .to(self.device)"

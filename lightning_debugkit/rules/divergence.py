@@ -1,0 +1,79 @@
+"""Telling a run that blew up from one that hit a single bad operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+from lightning_debugkit.findings import Finding
+from lightning_debugkit.rules.registry import Code
+
+DIVERGENCE = Code(
+    "divergence",
+    "error",
+    detects="Clean data, with a loss, gradient norm or weights that grew by orders of magnitude until they overflowed.",
+    matters="The operation that overflowed first is innocent. The learning rate is the usual cause.",
+    example="torch.optim.SGD(net.parameters(), lr=100)",
+    fix="lower the learning rate, add warm-up, or clip gradients",
+    searches=("loss is nan", "all elements of input should be between 0 and 1"),
+)
+
+_GROWTH = 100
+
+
+class Reading(NamedTuple):
+    """One optimizer step. What was not measured is NaN."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+
+
+def diverged(first: Sequence[Reading], recent: Sequence[Reading], weight_growth: float = 1) -> Finding | None:
+    """Judge the steps before a failure.
+
+    The failing step itself is no evidence: one outlier in the data gives a huge loss too.
+
+    Args:
+        first: The run's first readings.
+        recent: The last readings before the failure.
+        weight_growth: By what factor the norm of the weights has grown lately.
+    """
+    loss = _growth([reading.loss for reading in first], [reading.loss for reading in recent])
+    gradient = _growth([reading.grad_norm for reading in first], [reading.grad_norm for reading in recent])
+    if not (weight_growth >= _GROWTH or (loss >= _GROWTH and gradient >= 10) or loss >= _GROWTH**2):
+        return None
+    shown = list(recent)[-6:]
+    lr = shown[-1].lr if shown else math.nan
+    grown = {"the loss": loss, "the gradient norm": gradient, "the weights' norm": weight_growth}
+    facts = ", ".join(f"{name} {_times(factor)}" for name, factor in grown.items() if factor >= 10)
+    known = math.isfinite(lr)
+    return DIVERGENCE.finding(
+        f"training diverged{f' at learning rate {lr:g}' if known else ''}: before the overflow, {facts}",
+        f"lower the learning rate{f' (try {lr / 10:g} or less)' if known else ''}, add warm-up, normalise the inputs, "
+        "or set Trainer(gradient_clip_val=1.0)",
+        notes=[
+            _series("loss", [reading.loss for reading in shown]),
+            _series("gradient norm", [reading.grad_norm for reading in shown]),
+        ],
+        learning_rate=lr,
+        history=[reading._asdict() for reading in list(recent)[-20:]],
+    )
+
+
+def _growth(first: list[float], recent: list[float]) -> float:
+    first, recent = ([abs(value) for value in values if not math.isnan(value)] for values in (first, recent))
+    start = median_low(first[: max(1, len(first) // 4)]) if first else 0
+    return recent[-1] / start if recent and 0 < start < math.inf else 1
+
+
+def _times(factor: float) -> str:
+    return f"grew {factor:.2g} times" if math.isfinite(factor) else "grew without bound"
+
+
+def _series(name: str, values: list[float]) -> str | None:
+    known = [f"{value:.3g}" for value in values if not math.isnan(value)]
+    return f"{name} in the last steps: {' -> '.join(known)}" if known else None

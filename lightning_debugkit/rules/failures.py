@@ -1,0 +1,145 @@
+"""Sorting exceptions by what they mean, and the findings for those that no rule explains."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from lightning_debugkit.findings import DebugKitError, Finding, Location, first_line
+from lightning_debugkit.rules.registry import Code
+
+STEP_FAILED = Code(
+    "step-failed",
+    "error",
+    detects="An error that no rule explains but that reproduces, with its real message, line, layer and operand shapes.",
+    matters="A traceback does not say which batch it was, or what the operands looked like.",
+    example="nn.Linear(64, 10)(torch.randn(8, 32))",
+    fix="compare the operands with what this line expects",
+    searches=("mat1 and mat2 shapes cannot be multiplied", "an illegal memory access was encountered"),
+)
+NOT_REPRODUCED = Code(
+    "not-reproduced",
+    "warning",
+    detects="A replay that ran clean or could not run: what was tried, and with which weights.",
+    matters="The fault may depend on the exact weights, on the device's random draws or on a kernel of the device.",
+    example="a custom CUDA kernel that asserts",
+    fix="run again with CUDA_LAUNCH_BLOCKING=1, so that the traceback points at the failing kernel",
+    searches=("CUDA kernel errors might be asynchronously reported", "unspecified launch failure"),
+)
+HARDWARE_FAILURE = Code(
+    "hardware-failure",
+    "error",
+    detects="ECC, NVLink and network errors of the GPU or NCCL.",
+    matters="They are the machine's fault. No change to the code mends them.",
+    example="CUDA error: uncorrectable ECC error encountered",
+    fix="resume from the last checkpoint on another node, and report this one; see dmesg and nvidia-smi -q",
+    searches=("uncorrectable ECC error encountered", "NCCL error: unhandled system error"),
+)
+INTERNAL_ERROR = Code(
+    "internal-error",
+    "note",
+    detects="An exception in one of DebugKit's own checks, or in a rule of yours. That check is off for the run.",
+    matters="What the check looks for is no longer looked at.",
+    example="a rule that raises",
+    fix="report it with the traceback in report.json; the run itself is not affected",
+)
+
+_DEVICE_LOST = re.compile(
+    r"device-side assert|illegal memory access|illegal instruction|misaligned address|unspecified launch failure"
+    r"|CUBLAS_STATUS_|CUDNN_STATUS_(?!NOT_SUPPORTED|BAD_PARAM)|cuDNN error(?!: CUDNN_STATUS_(NOT_SUPPORTED|BAD_PARAM))"
+    r"|cuda runtime error \((59|77|700|710)\)|copy_if failed|cudaErrorAssert|HIP error: (?!out of memory)"
+    r"|CUDA error: (unknown error|invalid program counter)"
+)
+_HARDWARE = re.compile(
+    r"ECC error|uncorrectable|NVLink error|fallen off the bus|GPU is lost|\bXid\b|ncclSystemError|ncclInternalError"
+    r"|unhandled system error|NCCL error(?!.*(remote process|invalid usage|invalid argument))",
+    re.DOTALL,
+)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|CUBLAS_STATUS_ALLOC_FAILED")
+_PEER_LOST = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Socket closed|Broken pipe|remote process exited|ncclRemoteError"
+    r"|communicator was aborted|Timed out waiting \d+ms|collective operation timeout|Application timeout caused pair"
+)
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """An exception and those that led to it."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or link.__context__
+
+
+def _matches(pattern: re.Pattern[str], error: BaseException) -> bool:
+    """Only torch's own exceptions count, not text that a loader worker or DebugKit passes on."""
+    return any(
+        isinstance(link, RuntimeError) and not isinstance(link, DebugKitError) and pattern.search(str(link))
+        for link in chain(error)
+    )
+
+
+def is_assert(error: BaseException) -> bool:
+    """Whether this is a device-side assert, or one of the errors that follow from one."""
+    explicit = any("device-side assert" in str(link) for link in chain(error))
+    return _matches(_DEVICE_LOST, error) and (explicit or not (is_out_of_memory(error) or is_hardware(error)))
+
+
+def is_hardware(error: BaseException) -> bool:
+    return _matches(_HARDWARE, error) and "device-side assert" not in str(error)
+
+
+def device_is_lost(error: BaseException) -> bool:
+    return is_assert(error) or is_hardware(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or _matches(_OUT_OF_MEMORY, error)
+
+
+def is_peer_lost(error: BaseException) -> bool:
+    """Whether a collective failed because another rank is gone."""
+    return _matches(_PEER_LOST, error)
+
+
+def belongs_to_run(error: BaseException) -> bool:
+    """Whether an exception in DebugKit's own code is the run's failure, which merely surfaced there."""
+    from_signal_handler = isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+    return isinstance(error, DebugKitError) or from_signal_handler or device_is_lost(error)
+
+
+def step_failed(
+    error: BaseException, location: Location | None, layer: str | None, op: str | None, operands: Sequence[str]
+) -> Finding:
+    fix = ""
+    if found := re.search(r"shapes cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)", str(error)):
+        fix = f"this layer expects {found[2]} input features and got {found[1]}: change its in_features, or what feeds it"
+    return STEP_FAILED.finding(
+        first_line(error),
+        fix or ("" if op else "mend this line; the traceback shows the way to it"),
+        location=location,
+        module=layer,
+        notes=[op and f"in {op}({', '.join(operands)})"],
+        op=op,
+        operands=list(operands),
+    )
+
+
+def not_reproduced(tried: str, problems: Sequence[str], *, on_device: bool) -> Finding:
+    fix = "" if on_device else "the traceback is accurate; look for state that changes between two runs of the step"
+    return NOT_REPRODUCED.finding(
+        f"the failure was not reproduced: {tried}",
+        fix,
+        notes=[f"the replay itself was hindered: {problem}" for problem in list(dict.fromkeys(problems))[:3]],
+    )
+
+
+def hardware_failure(error: BaseException, host: str, device: str) -> Finding:
+    cause = next(link for link in chain(error) if _HARDWARE.search(str(link)))
+    message = f"the machine failed, not your code ({host}, {device}): {first_line(cause)}"
+    return HARDWARE_FAILURE.finding(message, host=host, device=device)
+
+
+def internal_error(part: str, error: BaseException, trace: str) -> Finding:
+    return INTERNAL_ERROR.finding(f"{part} failed and was turned off: {first_line(error)}", subject=part, traceback=trace)

@@ -1,0 +1,159 @@
+"""Codes and rules, built in or the user's own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning_debugkit.findings import Finding, Location, Severity
+
+if TYPE_CHECKING:
+    from lightning_debugkit.rules.call import Call
+
+Check = Callable[["Call"], Finding | None]
+When = Literal["before", "failed", "after"]
+
+FAMILIES = {
+    "Labels, targets and indices": (
+        "labels",
+        "class_counts",
+        "batch_of_one",
+        "targets",
+        "broadcasting",
+        "activations",
+        "probabilities",
+        "indices",
+    ),
+    "NaN and Inf": ("nonfinite", "divergence", "empty_losses"),
+    "Loaders": ("throughput", "workers", "samples", "duplicates", "resources"),
+    "Devices, environment and ranks": ("devices", "memory", "environment", "ranks", "failures"),
+}
+
+_codes: dict[str, Code] = {}
+_rules: dict[tuple[Any, str], dict[Any, Check]] = {}
+
+
+@dataclass(frozen=True)
+class Code:
+    """A kind of finding with its explanation. Making one registers it.
+
+    Args:
+        name: Lower-case words with hyphens, stating the problem.
+        severity: ``error``, ``warning`` or ``note``: what its findings are unless they say otherwise.
+        detects: What it detects.
+        matters: Why that matters.
+        example: A line or two that cause it.
+        fix: How to mend it in general.
+        searches: Error messages under which people meet it.
+    """
+
+    name: str
+    severity: str = "warning"
+    detects: str = ""
+    matters: str = ""
+    example: str = ""
+    fix: str = ""
+    searches: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", self.name):
+            raise ValueError(f"a code is lower-case words joined by hyphens, not {self.name!r}")
+        Severity(self.severity)
+        _codes.setdefault(self.name, self)
+
+    def finding(
+        self,
+        message: str,
+        fix: str = "",
+        *,
+        severity: str | None = None,
+        location: Location | None = None,
+        module: str | None = None,
+        notes: Iterable[str | None] = (),
+        **evidence: Any,
+    ) -> Finding:
+        """A finding with this code. Further keyword arguments become its evidence."""
+        return Finding(
+            code=self.name,
+            severity=Severity(severity or self.severity),
+            message=message,
+            fix=fix or self.fix or "see the message",
+            location=location,
+            module=module,
+            notes=[note for note in notes if note],
+            evidence=evidence,
+        )
+
+
+def rule(*targets: Any, when: When = "before") -> Callable[[Check], Check]:
+    """Register a function that looks at one observed call and returns a finding or ``None``.
+
+    Args:
+        targets: Torch operations by name (``"cross_entropy"``) or as functions, your own Python functions, or
+            ``nn.Module`` classes. ``"*"`` stands for every torch operation.
+        when: ``before`` the call runs, when it has ``failed``, or ``after`` the whole step.
+
+    Example::
+
+        @rule(dice_loss)
+        def dice_needs_probabilities(call):
+            if call["probs"].min() < 0:
+                return call.finding("dice-on-logits", "dice_loss got negative values", "apply sigmoid first")
+    """
+    from lightning_debugkit.rules.call import target_key
+
+    if not targets or when not in ("before", "failed", "after"):
+        raise ValueError("rule() needs at least one target, and when= is 'before', 'failed' or 'after'")
+    keys = [target_key(target) for target in targets]
+
+    def register(check: Check) -> Check:
+        for key in keys:
+            # By name, so that running a notebook cell again replaces its rule. Lambdas have none of their own.
+            name = check if check.__name__ == "<lambda>" else (check.__module__, check.__qualname__)
+            _rules.setdefault((key, when), {})[name] = check
+        return check
+
+    return register
+
+
+def rules_for(key: Any, when: str) -> list[Check]:
+    """The rules for one kind of call, the specific ones first."""
+    found = list(_rules.get((key, when), {}).values())
+    return found + list(_rules.get(("*", when), {}).values()) if isinstance(key, str) else found
+
+
+def python_targets() -> set[Any]:
+    """The functions' code objects and the classes that rules are registered for."""
+    return {key for (key, _), checks in _rules.items() if checks and not isinstance(key, str)}
+
+
+def user_rules() -> list[tuple[Any, str, Check]]:
+    """The rules that are not built in, for a replay elsewhere. A function's code cannot be sent, so its are left out."""
+    entries = ((key, when, check) for (key, when), checks in _rules.items() for check in checks.values())
+    return [item for item in entries if isinstance(item[0], str | type) and not item[2].__module__.startswith(__package__)]
+
+
+def forget(check: Check) -> None:
+    """Unregister a rule."""
+    for checks in _rules.values():
+        for name in [name for name, known in checks.items() if known is check]:
+            del checks[name]
+
+
+@cache
+def built_in_codes() -> dict[str, list[Code]]:
+    """Load the built-in rules, and return their codes by family."""
+    found = {}
+    for family, names in FAMILIES.items():
+        modules = [import_module(f"{__package__}.{name}") for name in names]
+        found[family] = [item for module in modules for item in vars(module).values() if isinstance(item, Code)]
+    return found
+
+
+def all_codes() -> dict[str, Code]:
+    built_in_codes()
+    return _codes

@@ -1,0 +1,100 @@
+"""The cores, memory and limits that this process may really use."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> float:
+    """The cores allowed by both the affinity mask and the cgroup's quota."""
+    cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroups("cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, int(words[0]) / int(words[1]))
+    return cores
+
+
+def memory() -> tuple[int, int]:
+    """The bytes in use and the limit: the machine's, or those of the tightest cgroup."""
+    total = psutil.virtual_memory()
+    used, limit = total.total - total.available, total.total
+    for folder in _cgroups("memory"):
+        cap = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        current = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        if cap and current and cap[0].isdigit() and int(cap[0]) < total.total:
+            stat = _words(folder / "memory.stat")
+            # The page cache counts as used, but is given back before anything is killed.
+            cache = sum(int(stat[stat.index(key) + 1]) for key in ("inactive_file", "active_file") if key in stat)
+            if int(cap[0]) - (int(current[0]) - cache) < limit - used:
+                used, limit = int(current[0]) - cache, int(cap[0])
+    return used, limit
+
+
+def free_memory() -> int:
+    used, limit = memory()
+    return max(0, limit - used)
+
+
+def memory_of_run() -> tuple[int, int]:
+    """The resident bytes of this process and its children, and the number of those."""
+    process = psutil.Process()
+    children, total = process.children(recursive=True), process.memory_info().rss
+    for child in children:
+        with suppress(psutil.Error):
+            total += child.memory_info().rss
+    return total, len(children)
+
+
+def memory_kills() -> int:
+    """How many processes of this cgroup the kernel has killed for lack of memory."""
+    for folder in _cgroups("memory"):
+        words = _words(folder / "memory.events") or _words(folder / "memory.oom_control")
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
+def shared_memory() -> int | None:
+    """The free bytes of shared memory, where that is a file system of its own."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+
+
+def open_files_limit() -> int | None:
+    try:
+        import resource
+    except ImportError:
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit if limit > 0 else None
+
+
+def run_queue_seconds() -> float:
+    """How long this thread has waited for a core so far. It is 0 where the system does not tell."""
+    words = _words(Path("/proc/thread-self/schedstat"))
+    return int(words[1]) / 1e9 if len(words) > 1 else 0.0
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, of either version, from the innermost outwards."""
+    for line in _words(Path("/proc/self/cgroup")):
+        names, _, path = line.partition(":")[2].partition(":")
+        if not names or controller in names.split(","):
+            root = CGROUP / names
+            own = root / path.lstrip("/")
+            yield from (folder for folder in (own, *own.parents) if folder.is_relative_to(root))
