@@ -126,6 +126,10 @@ class RunConfig(Options):
     report_dir: str | None = option(optional(text), None)
     show_samples: bool = option(switch, False)
 
+    @staticmethod
+    def of(ignore: Any, strict: Any, report_dir: Any, show_samples: Any) -> "RunConfig":
+        return RunConfig(ignore=ignore, strict=strict, report_dir=report_dir, show_samples=show_samples)
+
 
 SECTIONS: dict[str, type[Options]] = {
     "checks": ChecksConfig,

@@ -29,7 +29,9 @@ class FloatGuard:
     def __init__(self) -> None:
         self._step: Step | None = None
         self._originals = [getattr(owner, name) for owner, name, _ in _TARGETS]
-        self._guards = [self._guard(function, target[2]) for function, target in zip(self._originals, _TARGETS, strict=True)]
+        self._guards = [
+            self._guard(function, target[2]) for function, target in zip(self._originals, _TARGETS, strict=True)
+        ]
 
     @contextmanager
     def guarding(self, step: Step) -> Iterator[None]:

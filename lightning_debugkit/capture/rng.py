@@ -20,7 +20,9 @@ _numpy_cache: list[Any] = [None, None]
 
 def is_seeded() -> bool:
     """Whether the user has asked for a run that can be repeated."""
-    return "PL_GLOBAL_SEED" in os.environ or torch.are_deterministic_algorithms_enabled() or torch.initial_seed() < 2**32
+    return (
+        "PL_GLOBAL_SEED" in os.environ or torch.are_deterministic_algorithms_enabled() or torch.initial_seed() < 2**32
+    )
 
 
 def get_state(device: torch.device | None = None) -> RngState:

@@ -48,7 +48,9 @@ def attach_samples(finding: Finding, step: Step) -> None:
 
 def name_samples(finding: Finding, samples: Sequence[tuple[Any, Any]]) -> None:
     """Set a finding's samples from pairs of dataset and index, with what the dataset shows of each."""
-    ordered = sorted(((int(i), dataset) for dataset, i in samples if isinstance(i, numbers.Integral)), key=lambda x: x[0])
+    ordered = sorted(
+        ((int(i), dataset) for dataset, i in samples if isinstance(i, numbers.Integral)), key=lambda x: x[0]
+    )
     finding.samples = list(dict.fromkeys(index for index, _ in ordered))
     details = [_details(dataset, index) for index, dataset in ordered[:_MAX_DETAILS]]
     if details := [item for item in details if len(item) > 1]:

@@ -30,6 +30,11 @@ class Snapshot:
         self._max_bytes = max_bytes
         self._due = 0.0
 
+    @property
+    def peak(self) -> int:
+        """The bytes that it holds during a refresh."""
+        return 2 * self.size if 2 * self.size <= self._max_bytes else self.size
+
     def refresh_if_due(self, module: nn.Module, step: int) -> None:
         if (started := time.monotonic()) < self._due:
             return

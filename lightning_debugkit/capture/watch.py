@@ -52,6 +52,7 @@ class Stream:
         self.fields: dict[tuple[Path, int | None], Field] = {}
         self.blind = False
         """Whether the probe saw nothing of the step, as when all of it is compiled."""
+        self.ignored: int | None = None
         self._layout: list[Any] = []
         self._sizes: dict[Any, list[list[int]]] = {}
         self._limits: set[float] = set()
@@ -101,12 +102,23 @@ class Stream:
         field = self.fields.get((carried.path, carried.column))
         return Counter({value + carried.offset: n for value, n in field.counts.items()} if field else {})
 
+    def labels(self) -> dict[tuple[str, int], tuple[Counter[int], bool]]:
+        """For each head and its width: the labels counted so far, and whether none was missed."""
+        found: dict[tuple[str, int], tuple[Counter[int], bool]] = {}
+        for (path, column), field in list(self.fields.items()):
+            if field.head is not None:
+                head, width, offset = field.head
+                counts, complete = found.get((head, width), (Counter(), True))
+                found[head, width] = counts + self.counts(Carried(path, column, offset)), complete and field.complete
+        return found
+
     def _hold(self, carried: Carried, node: Node, bounds: Bounds, leaves: Leaves) -> None:
         field = self.fields.setdefault((carried.path, carried.column), Field(from_the_start=False))
         sized = (path for path, tensor in leaves if tensor.shape[:1] == (bounds.high + 1,))
         field.hold_to(bounds, carried.offset, next(sized, None) if bounds.per_batch else None)
         if bounds.head is not None and not node.edited:
             field.head = bounds.head, int(bounds.high) + 1, carried.offset
+            self.ignored = bounds.ignored
 
     def _compare_layout(self, leaves: Leaves, reasons: dict[Any, bool]) -> None:
         for path, tensor in leaves:

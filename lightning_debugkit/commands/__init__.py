@@ -1,1 +1,7 @@
-"""The subcommands of `debugkit` that need more than a few lines."""
+"""One subcommand of ``debugkit`` a file, each with a ``main`` that returns the exit status."""
+
+BAD_INPUT = 2
+
+
+class CommandError(Exception):
+    """The command cannot work with what it was given. The message says why."""

@@ -9,7 +9,6 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, dataloader
 
@@ -74,6 +73,8 @@ def on_worker_info_use(notify: Callable[[], None]) -> None:
     info = _utils.worker._worker_info
 
     class Watched(type(info)):  # type: ignore[misc]
+        __slots__ = ()
+
         def __getattribute__(self, name: str) -> Any:
             if name in ("id", "num_workers"):
                 notify()
@@ -165,6 +166,6 @@ class Workers(dataloader._MultiProcessingDataLoaderIter):
         return arrived, data
 
 
-def private_generator(iterator: Any, number: int) -> torch.Generator:
-    """A generator for an extra iterator within a pass, so that it draws nothing from the user's."""
-    return torch.Generator().manual_seed((iterator._base_seed + number) % 2**63)
+def base_seed(iterator: InProcess | Workers) -> int:
+    """The number that an iterator drew when it was made."""
+    return int(iterator._base_seed)

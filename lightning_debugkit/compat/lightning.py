@@ -159,3 +159,9 @@ def _loops(trainer: pl.Trainer) -> list[Any]:
     fit = trainer.fit_loop
     loops = [fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
     return sorted(loops, key=lambda loop: loop is not trainer._active_loop)
+
+
+def next_batch_index(trainer: pl.Trainer) -> int:
+    """The index of the batch that has been fetched but has not begun."""
+    loop: Any = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
+    return int(loop.batch_progress.current.completed)

@@ -41,7 +41,9 @@ def write(folder: Path, facts: dict[str, Any], payload: bytes, tensors: list[dic
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         shutil.rmtree(folder, ignore_errors=True)
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise CapsuleError(f"it could not be written to {folder}: {getattr(cause, 'strerror', None) or cause}") from error
+        raise CapsuleError(
+            f"it could not be written to {folder}: {getattr(cause, 'strerror', None) or cause}"
+        ) from error
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

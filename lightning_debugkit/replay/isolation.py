@@ -61,7 +61,11 @@ class Fork:
         if isinstance(value, set | deque):
             return copy.copy(value)
         foreign = isinstance(value, (nn.Module, Dataset, type, *compat.classes("LightningDataModule")))
-        if depth < _MAX_DEPTH and not foreign and (isinstance(value, list | tuple | dict) or is_user_class(type(value))):
+        if (
+            depth < _MAX_DEPTH
+            and not foreign
+            and (isinstance(value, list | tuple | dict) or is_user_class(type(value)))
+        ):
             try:
                 return rebuilt(value, {key: self(member, depth + 1) for key, member in children(value)})
             except (TypeError, AttributeError):  # it cannot be copied

@@ -113,5 +113,3 @@ def _at(value: Any, shape: torch.Size, element: tuple[int, ...]) -> float | None
 
 def _largest(tensor: Tensor) -> float | None:
     return float(tensor.abs().max().item()) if tensor.numel() and not tensor.is_sparse else None
-
-

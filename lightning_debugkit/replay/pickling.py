@@ -88,7 +88,9 @@ def dumps(payload: Any, values: HostValues) -> tuple[bytes, list[dict[str, Any]]
     with ExitStack() as stack:
         # Importing one of these in the replay would run the user's script again.
         for name, module in list(sys.modules.items()):
-            running = name == "__mp_main__" or getattr(getattr(module, "__dict__", {}).get("__spec__"), "_initializing", False)
+            running = name == "__mp_main__" or getattr(
+                getattr(module, "__dict__", {}).get("__spec__"), "_initializing", False
+            )
             if running and module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)

@@ -64,7 +64,9 @@ def _one_at_a_time(timeout: float) -> Iterator[bool]:
         my_turn = True
         with suppress(OSError, KeyError):  # without a place for the lock, go ahead
             try:
-                stack.enter_context(FileLock(Path(tempfile.gettempdir(), f"debugkit-{getpass.getuser()}.lock"), timeout))
+                stack.enter_context(
+                    FileLock(Path(tempfile.gettempdir(), f"debugkit-{getpass.getuser()}.lock"), timeout)
+                )
             except Timeout:
                 my_turn = False
         yield my_turn

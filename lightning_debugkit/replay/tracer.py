@@ -132,7 +132,9 @@ class Tracer(compat.TorchDispatchMode):
         for position, output, kinds in bad:
             view = not in_place and any(_storage(output) == _storage(tensor) for tensor, _ in pairs)
             view |= bool(getattr(func, "is_view", False))
-            event = Event(func, before, kwargs, position, output, kinds, operands, site, running and running[1], not view)
+            event = Event(
+                func, before, kwargs, position, output, kinds, operands, site, running and running[1], not view
+            )
             key = _storage(pairs[0][0] if view and pairs else output)
             self._events.setdefault(key, []).append(event)
 
@@ -140,7 +142,9 @@ class Tracer(compat.TorchDispatchMode):
         operands = [self.lineage.node(tensor) for tensor in tensors_in(args)]
         self.lineage.record(name, func, args, kwargs, result)
         layer = self.observation.inventory.running_layer(source.stack())
-        site = Site(name, *source.locate(source.stack()), layer, [*map(self.lineage.node, tensors_in(result)), *operands])
+        site = Site(
+            name, *source.locate(source.stack()), layer, [*map(self.lineage.node, tensors_in(result)), *operands]
+        )
         # Autograd has numbered this operation's node just before dispatching it.
         self._sites.setdefault(compat.newest_node_number(), site)
         return site

@@ -28,15 +28,12 @@ class Collector:
         self.home = folder
         """The folder that was asked for. `folder` is where the files are."""
         self.folder = self._claim(folder, run_id)
-        # Under ddp_spawn, `test` runs in another process than the `fit` whose report it continues.
+        self._alone = world_size == 1 and set(store.rank_numbers(self.folder)) <= {rank}
+        # `test` continues the report of the `fit` before it, which under ddp_spawn ran in another process.
         self.own = store.read_rank(self.folder, rank) or Report(run_id=run_id)
         self.state: dict[str, Any] = self.own.ranks[0] if self.own.ranks else {}
         self.state |= {"rank": rank, "host": socket.gethostname(), "pid": os.getpid(), "world_size": world_size}
         self.own.ranks = [self.state]
-
-    def reopen(self) -> None:
-        """Go on with this report, wherever a later run has moved it."""
-        self.folder = self._claim(self.home, self.own.run_id or "")
 
     def add(self, finding: Finding) -> bool:
         """Returns whether it is news: the first of its kind, or graver than before."""
@@ -50,7 +47,9 @@ class Collector:
                 findings.append(finding)
                 return True
             known = findings[alike[-1] if position is None else position]
-            if position is not None and (finding.severity.weight > known.severity.weight or finding.severity == "error"):
+            if position is not None and (
+                finding.severity.weight > known.severity.weight or finding.severity == "error"
+            ):
                 finding.count += known.count
                 findings[position] = finding
                 return True
@@ -66,21 +65,21 @@ class Collector:
         if self.own.status not in ("failed", "interrupted") or status == "failed":
             self.own.status = status
 
-    def save(self, *, merged: bool = True, html: bool = True) -> None:
+    def save(self, *, merged: bool = True) -> None:
         with self._lock:
             self.state["heartbeat"] = time.time()
             try:
                 (self.folder / store.RANKS).mkdir(parents=True, exist_ok=True)
                 store.write_rank(self.folder, self.rank, self.own)
                 if merged:
-                    store.publish(self.folder, self.own if self.world_size == 1 else None, html=html)
+                    store.publish(self.folder, self.own if self._alone else None)
             except OSError as error:
                 self._warn(f"the report cannot be written to {self.folder}: {error.strerror}. The run goes on.")
 
     def report(self) -> Report:
         """The report over all ranks, as far as they have written theirs."""
         with self._lock:
-            others = store.read_ranks(self.folder) if self.world_size > 1 else []
+            others = store.read_ranks(self.folder) if not self._alone else []
             mine = [part for part in others if part.run_id == self.own.run_id and part.ranks[0]["rank"] != self.rank]
             report = merge([self.own, *mine])
         report.directory = self.folder

@@ -21,7 +21,7 @@ _SUMMARY_FINDINGS = 5
 def log(level: str, text: str, progress_bar: Any = None) -> None:
     """Log through the user's loguru sinks, whatever they are."""
     with _bar_cleared(progress_bar):
-        logger.log(level, "{}", printable(text))
+        logger.opt(depth=1).log(level, "{}", printable(text))
 
 
 def log_finding(finding: Finding, progress_bar: Any = None) -> None:
@@ -31,7 +31,8 @@ def log_finding(finding: Finding, progress_bar: Any = None) -> None:
 
 def counts(report: Report) -> str:
     parts = [f"{n} {severity}{'s' * (n > 1)}" for severity in Severity if (n := report.count(severity))]
-    return ", ".join(parts if report.worst else ["no problems found", *parts])
+    nothing = "no cause found" if report.outcome in ("failed", "killed") else "no problems found"
+    return ", ".join(parts if report.worst else [nothing, *parts])
 
 
 def summary(report: Report) -> str:

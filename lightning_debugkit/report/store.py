@@ -67,6 +67,11 @@ def read_rank(folder: Path, rank: int) -> Report | None:
         return None
 
 
+def rank_numbers(folder: Path) -> list[int]:
+    """The ranks that have written to this folder."""
+    return [int(file.stem.partition("-")[2]) for file in (folder / RANKS).glob("rank-*.json")]
+
+
 def read_ranks(folder: Path) -> list[Report]:
     parts = []
     for file in (folder / RANKS).glob("rank-*.json"):
@@ -83,10 +88,10 @@ def read_merged(folder: Path) -> Report | None:
     return report
 
 
-def publish(folder: Path, only: Report | None = None, *, html: bool = True) -> None:
+def publish(folder: Path, only: Report | None = None) -> None:
     """Rewrite report.json and report.html: from the only rank's report, or else from the rank files."""
     if only is not None:
-        _write_report(folder, merge([only]), html)
+        _write_report(folder, merge([only]))
         return
     begun, finished = folder / RANKS / "merge-begun", folder / RANKS / "merge-finished"
     last_begun = _number(begun)
@@ -96,15 +101,13 @@ def publish(folder: Path, only: Report | None = None, *, html: bool = True) -> N
             return
         _write(begun, number := str(_number(begun) + 1))
         if report := read_merged(folder):
-            _write_report(folder, report, html)
-        if html:
-            _write(finished, number)
+            _write_report(folder, report)
+        _write(finished, number)
 
 
-def _write_report(folder: Path, report: Report, html: bool) -> None:
+def _write_report(folder: Path, report: Report) -> None:
     _write(folder / "report.json", report.to_json())
-    if html:
-        _write(folder / "report.html", report.to_html())
+    _write(folder / "report.html", report.to_html())
 
 
 def _number(path: Path) -> int:

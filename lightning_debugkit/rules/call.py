@@ -105,6 +105,7 @@ class Bounds(NamedTuple):
     integral: bool = True
     head: str | None = None
     """Set for class labels: the layer that they are scored against, or ``""`` where that is unknown."""
+    ignored: int | None = None
     per_batch: bool = False
     """Whether ``high`` follows the size of the batch, as a graph's number of nodes does."""
 
@@ -212,7 +213,9 @@ def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
 def _signature(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
     if not inspect.isfunction(function) or function.__module__ == torch.Tensor.__module__:
         return _SIGNATURES.get(operation_name(function), ("input", "other")), {}
-    named = [p for p in inspect.signature(function).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    named = [
+        p for p in inspect.signature(function).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
     return tuple(p.name for p in named), {p.name: p.default for p in named if p.default is not p.empty}
 
 
@@ -225,4 +228,10 @@ def dtype(tensor: Tensor) -> str:
 
 
 def is_integral(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+    return isinstance(tensor, Tensor) and tensor.dtype in (
+        torch.int64,
+        torch.int32,
+        torch.int16,
+        torch.int8,
+        torch.uint8,
+    )

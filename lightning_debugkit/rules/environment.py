@@ -63,7 +63,12 @@ _BY_MESSAGE: list[tuple[str, Code, str, str]] = [
         "a checkpoint saved on a GPU was loaded without map_location, and that GPU is not available",
         'pass map_location="cpu" to torch.load or load_from_checkpoint',
     ),
-    (r"Torch not compiled with CUDA enabled", CUDA_UNAVAILABLE, "CUDA was asked for, but torch is a CPU build", _CPU_FIX),
+    (
+        r"Torch not compiled with CUDA enabled",
+        CUDA_UNAVAILABLE,
+        "CUDA was asked for, but torch is a CPU build",
+        _CPU_FIX,
+    ),
     (
         r"Found no NVIDIA driver|driver on your system is too old|No supported gpu backend|No CUDA GPUs are available"
         r"|CUDAAccelerator` can not run",
@@ -165,3 +170,12 @@ def mixed_packages(trainer_package: str, strangers: Sequence[str]) -> Finding:
     other = "pytorch_lightning" if trainer_package == "lightning" else "lightning"
     message = f"the Trainer is from {trainer_package}, but {listed(strangers)} from {other}: the two are mixed"
     return VERSION_MISMATCH.finding(message, f"import everything from {trainer_package}", subject="lightning")
+
+
+def cannot_import(package: str, error: BaseException) -> Finding:
+    return VERSION_MISMATCH.finding(f"{package} cannot be imported: {first_line(error)}", _REINSTALL.format(package))
+
+
+def gpu_not_usable() -> Finding:
+    message = "this machine has a GPU, but torch.cuda.is_available() is False"
+    return CUDA_UNAVAILABLE.finding(message, "check nvidia-smi and CUDA_VISIBLE_DEVICES; in Docker, pass --gpus all")

@@ -95,7 +95,9 @@ def device_is_lost(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or _matches(_OUT_OF_MEMORY, error)
+    return (
+        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or _matches(_OUT_OF_MEMORY, error)
+    )
 
 
 def is_peer_lost(error: BaseException) -> bool:
@@ -114,7 +116,9 @@ def step_failed(
 ) -> Finding:
     fix = ""
     if found := re.search(r"shapes cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)", str(error)):
-        fix = f"this layer expects {found[2]} input features and got {found[1]}: change its in_features, or what feeds it"
+        fix = (
+            f"this layer expects {found[2]} input features and got {found[1]}: change its in_features, or what feeds it"
+        )
     return STEP_FAILED.finding(
         first_line(error),
         fix or ("" if op else "mend this line; the traceback shows the way to it"),
@@ -142,4 +146,6 @@ def hardware_failure(error: BaseException, host: str, device: str) -> Finding:
 
 
 def internal_error(part: str, error: BaseException, trace: str) -> Finding:
-    return INTERNAL_ERROR.finding(f"{part} failed and was turned off: {first_line(error)}", subject=part, traceback=trace)
+    return INTERNAL_ERROR.finding(
+        f"{part} failed and was turned off: {first_line(error)}", subject=part, traceback=trace
+    )

@@ -193,8 +193,10 @@ def _explain(call: Call, index: Tensor, values: list[int], size: int, labels: bo
     if values[0] < 0:
         return None, f"replace {values[0]} with a valid padding index, or filter it out"
     counts_up = index.ndim > 0 and index.shape[-1] > 1 and bool((index.long().diff() == 1).all())
-    if call.name.startswith("embedding") and (origin.op == "arange" or not origin.carried) and (
-        counts_up or "pos" in str(call.origin(call["weight"]).held)
+    if (
+        call.name.startswith("embedding")
+        and (origin.op == "arange" or not origin.carried)
+        and (counts_up or "pos" in str(call.origin(call["weight"]).held))
     ):
         length = index.shape[-1] if index.ndim else values[-1] + 1
         fitting = length - (values[-1] + 1 - size)

@@ -93,7 +93,7 @@ def transcripts_fit(call: Call) -> Finding | None:
 
 def _check(call: Call, found: Scored, counted: Tensor | None) -> Finding | None:
     labels, width, head, ignored = found
-    call.context.expect(labels, Bounds(0, width - 1, head=head or ""))
+    call.context.expect(labels, Bounds(0, width - 1, head=head or "", ignored=ignored))
     wide = labels.long()
     bad = (wide < 0) | (wide >= width)
     if counted is not None:
@@ -143,7 +143,10 @@ def explain_labels(
     if width == 1:
         return "one output cannot score two classes", "use 2 outputs, or keep one and use BCEWithLogitsLoss"
     if values == [255] and set(seen) <= {0, 255} and width == 2:
-        return "the mask holds only 0 and 255", "convert it with (mask > 0).long(); if 255 is void, use ignore_index=255"
+        return (
+            "the mask holds only 0 and 255",
+            "convert it with (mask > 0).long(); if 255 is void, use ignore_index=255",
+        )
     if len(values) == 1 and worst in _VOID_VALUES and worst > width:
         ignoring = f"pass ignore_index={worst} to the loss" if can_ignore else f"filter out labels equal to {worst}"
         return f"{worst} looks like a void value, which the loss was not told to ignore", ignoring

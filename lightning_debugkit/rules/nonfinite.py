@@ -200,7 +200,9 @@ def scaler_overflow() -> Finding:
 
 def untraced(loss: float | None, parameters: Sequence[str], why: str) -> Finding:
     """A non-finite step whose origin is not known."""
-    fix = "run with torch.autograd.set_detect_anomaly(True), and check the data, the learning rate and any gradient hook"
+    fix = (
+        "run with torch.autograd.set_detect_anomaly(True), and check the data, the learning rate and any gradient hook"
+    )
     notes = [f"the origin was not found: {why}"]
     if loss is not None:
         return NONFINITE_FORWARD.finding(f"the loss is {value_name(loss)}", fix, notes=notes, untraced=True)

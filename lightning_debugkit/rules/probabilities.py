@@ -58,7 +58,11 @@ def weights_can_be_drawn_from(call: Call) -> Finding | None:
     weights = call["input"]
     if finding := _check(call, weights, None, "apply a softmax to the logits before sampling"):
         return finding
-    if not weights.is_floating_point() or not weights.numel() or not (empty := weights.sum(-1, keepdim=True) == 0).any():
+    if (
+        not weights.is_floating_point()
+        or not weights.numel()
+        or not (empty := weights.sum(-1, keepdim=True) == 0).any()
+    ):
         return None
     return call.finding(
         PROBABILITY_OUT_OF_RANGE,

@@ -16,7 +16,10 @@ UNUSED_PARAMETERS = Code(
     matters="They never learn, and DDP waits for their gradients.",
     example="self.pooler = nn.Linear(8, 8)  # never called",
     fix="remove them, freeze them with requires_grad_(False), or use strategy='ddp_find_unused_parameters_true'",
-    searches=("Expected to have finished reduction in the prior iteration", "parameters that were not used in producing"),
+    searches=(
+        "Expected to have finished reduction in the prior iteration",
+        "parameters that were not used in producing",
+    ),
 )
 RANKS_OUT_OF_STEP = Code(
     "ranks-out-of-step",

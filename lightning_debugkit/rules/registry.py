@@ -134,7 +134,9 @@ def python_targets() -> set[Any]:
 def user_rules() -> list[tuple[Any, str, Check]]:
     """The rules that are not built in, for a replay elsewhere. A function's code cannot be sent, so its are left out."""
     entries = ((key, when, check) for (key, when), checks in _rules.items() for check in checks.values())
-    return [item for item in entries if isinstance(item[0], str | type) and not item[2].__module__.startswith(__package__)]
+    return [
+        item for item in entries if isinstance(item[0], str | type) and not item[2].__module__.startswith(__package__)
+    ]
 
 
 def forget(check: Check) -> None:

@@ -14,7 +14,10 @@ SHARED_MEMORY_LOW = Code(
     matters="Workers die of a bus error. Docker gives 64 MB by default.",
     example="docker run without --shm-size, and num_workers=8",
     fix="enlarge /dev/shm (docker run --shm-size=8g), or lower num_workers or prefetch_factor",
-    searches=("Bus error. It is possible that dataloader's workers are out of shared memory", "No space left on device"),
+    searches=(
+        "Bus error. It is possible that dataloader's workers are out of shared memory",
+        "No space left on device",
+    ),
 )
 OPEN_FILES_LIMIT = Code(
     "open-files-limit",
@@ -35,7 +38,9 @@ THREAD_OVERSUBSCRIPTION = Code(
     fix="set the number of threads that the finding names",
 )
 
-_NO_SHARED_MEMORY = re.compile(r"shared memory\b.*(insufficient|No space)|(out of|insufficient) shared memory|</torch_.*No space")
+_NO_SHARED_MEMORY = re.compile(
+    r"shared memory\b.*(insufficient|No space)|(out of|insufficient) shared memory|</torch_.*No space"
+)
 _NO_DESCRIPTORS = re.compile(r"Too many open files|items of ancdata")
 
 

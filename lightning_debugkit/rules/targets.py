@@ -53,7 +53,10 @@ TARGET_RANGE = Code(
     matters="With logits, torch accepts them: the loss goes negative and the model learns nonsense.",
     example="F.binary_cross_entropy_with_logits(logits, mask_of_0_and_255)",
     fix="scale the targets into 0..1",
-    searches=("all elements of target should be between 0 and 1", "Assertion `target_val >= zero && target_val <= one`"),
+    searches=(
+        "all elements of target should be between 0 and 1",
+        "Assertion `target_val >= zero && target_val <= one`",
+    ),
 )
 
 _BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
@@ -104,9 +107,15 @@ def _class_shape(logits: Tensor, target: Tensor, expected: torch.Size) -> tuple[
     if logits.ndim == 1:
         return "the logits have no class dimension", "use one output a class, or BCEWithLogitsLoss for a single output"
     if target.numel() == expected.numel():
-        return "the same labels in another layout", f"pass target.reshape({'-1' if len(expected) == 1 else tuple(expected)})"
+        return (
+            "the same labels in another layout",
+            f"pass target.reshape({'-1' if len(expected) == 1 else tuple(expected)})",
+        )
     if target.shape[:1] != logits.shape[:1]:
-        return "the batch sizes differ", "check each view or reshape on the way: flatten with x.flatten(1), and slice both"
+        return (
+            "the batch sizes differ",
+            "check each view or reshape on the way: flatten with x.flatten(1), and slice both",
+        )
     if target.ndim == len(expected) == 3:
         return "the sizes differ", "pass F.interpolate(logits, size=target.shape[-2:])"
     return f"torch expects a target of shape {tuple(expected)}", f"give the target the shape {tuple(expected)}"

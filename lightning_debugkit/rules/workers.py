@@ -92,6 +92,10 @@ def died(worker: int, code: int, sample: int | None, *, started: bool, cause: st
     )
 
 
+def could_not_start(error: BaseException) -> Finding:
+    return WORKER_DIED.finding(f"the workers could not start: {first_line(error)}", "mend that, or use num_workers=0")
+
+
 def used_cuda_after_fork(error: str, location: Location | None) -> Finding:
     return WORKER_DIED.finding(
         f"a forked worker used CUDA: {error}",

@@ -1,0 +1,79 @@
+"""``debugkit explain``, and the pages of the manual that are made from the same explanations."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from lightning_debugkit.commands import CommandError
+from lightning_debugkit.options import suggestion
+from lightning_debugkit.rules.registry import Code, all_codes, built_in_codes
+
+_GENERATED = "<!-- Generated from the rules by `make docs`. Edit the rule, not this page. -->"
+
+
+def main(arguments: Namespace) -> int:
+    codes = all_codes()
+    if arguments.code is None:
+        for family, members in built_in_codes().items():
+            print("\n".join([family, *(f"  {code.name:<26}{code.severity}" for code in members)]))
+        return 0
+    asked = arguments.code.strip().lower()
+    if (name := asked.replace("_", "-")) in codes:
+        matches = [codes[name]]
+    else:
+        matches = [
+            code
+            for code in codes.values()
+            if any(text.lower() in asked or asked in text.lower() for text in code.searches)
+        ]
+    if not matches or len(asked) < 4:
+        raise CommandError(f"there is no code {arguments.code!r}; {suggestion(name, codes)}")
+    print("\n\n".join(map(_as_text, matches)))
+    return 0
+
+
+def _sections(code: Code) -> dict[str, str]:
+    fix = code.fix[:1].upper() + code.fix[1:] + "."
+    return {"What it detects": code.detects, "Why it matters": code.matters, "Example": code.example, "Fix": fix}
+
+
+def _as_text(code: Code) -> str:
+    return "\n\n".join(
+        [f"{code.name} ({code.severity})", *(f"{title}\n  {text}" for title, text in _sections(code).items())]
+    )
+
+
+def reference_page() -> str:
+    blocks = [
+        "# Codes",
+        _GENERATED,
+        "An **error** is certain and stops the run. A **warning** is very probably a bug, and the run goes on. A **note** "
+        "is for the report only. A NaN or Inf that the run would survive is a warning with the same code. "
+        "`debugkit explain CODE` prints an entry, and `ignore: [CODE]` silences it.",
+    ]
+    for family, members in built_in_codes().items():
+        blocks.append(f"## {family}")
+        for code in members:
+            sections = _sections(code) | {"Example": f"`{code.example}`"}
+            items = [f"- **{title}:** {text}" for title, text in {"Severity": code.severity, **sections}.items()]
+            blocks += [f"### {code.name}", "\n".join(items)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def error_index_page() -> str:
+    index: dict[str, list[Code]] = {}
+    for members in built_in_codes().values():
+        for code in members:
+            for text in code.searches:
+                index.setdefault(text, []).append(code)
+    rows = [
+        f"| `` {text} `` | {'<br>'.join(f'[{code.name}](codes.md#{code.name}): {_cause(code)}' for code in codes)} |"
+        for text, codes in sorted(index.items(), key=lambda item: item[0].lower())
+    ]
+    lead = "Find the text that you see. `debugkit explain 'TEXT'` searches the same list."
+    table = "\n".join(["| Error text | Code and cause |", "|---|---|", *rows])
+    return "\n\n".join(["# From the error text to the cause", _GENERATED, lead, table]) + "\n"
+
+
+def _cause(code: Code) -> str:
+    return code.detects.partition(". ")[0].partition(": ")[0].rstrip(".")

@@ -1,0 +1,89 @@
+"""``debugkit replay``: the only place where a stored capsule is loaded."""
+
+from __future__ import annotations
+
+import os
+import pdb
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+from lightning_debugkit.commands import CommandError
+from lightning_debugkit.findings import Finding, printable
+
+
+def main(arguments: Namespace) -> int:
+    os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", DEBUGKIT="")
+    from lightning_debugkit.replay import capsule
+
+    folder = Path(arguments.capsule)
+    folder = folder.parent if folder.name == capsule.MANIFEST else next(reversed(capsule.find([folder])), folder)
+    try:
+        facts = capsule.read_manifest(folder)
+        print(
+            printable(f"Loading {folder}, which runs the code in it.\nThe failure was: {facts.get('error')}"),
+            flush=True,
+        )
+        from lightning_debugkit.replay.case import Case
+
+        case = Case.unpack(folder, arguments.timeout)
+    except capsule.CapsuleError as error:
+        raise CommandError(error) from None
+
+    from lightning_debugkit.capture.samples import attach_samples
+
+    print(printable(f"Replaying {len(case.steps)} kept batches on the CPU with {case.weights}.\n"), flush=True)
+    verdict = case.judge()
+    if (finding := verdict.finding) is None:
+        print(printable("\n  ".join(["The failure was not reproduced.", *verdict.problems])))
+        return 1
+    step = case.steps[verdict.position or 0]
+    finding.stage, finding.epoch, finding.batch_idx = step.stage, step.epoch, step.batch_idx
+    attach_samples(finding, step)
+    print(finding, flush=True)
+    if arguments.pdb:
+        traceback = verdict.error.__traceback__ if verdict.error else _stop_at(finding, case.judge)
+        if traceback is None:
+            raise CommandError("this finding has no line to stop at")
+        pdb.post_mortem(_up_to_fault(traceback, finding))
+    return 0
+
+
+def _up_to_fault(traceback: TracebackType | None, finding: Finding) -> TracebackType | None:
+    """Cut off the frames below the user's line, so that the debugger opens on it."""
+    link, fault = traceback, None
+    while link is not None:
+        if finding.location and (link.tb_frame.f_code.co_filename, link.tb_lineno) == _line(finding):
+            fault = link
+        link = link.tb_next
+    if fault is not None:
+        fault.tb_next = None
+    return traceback
+
+
+def _line(finding: Finding) -> tuple[str, int] | None:
+    return finding.location and (finding.location.file, finding.location.line)
+
+
+def _stop_at(finding: Finding, run: Callable[[], Any]) -> TracebackType | None:
+    """A NaN raises nothing. So run the batch once more, and interrupt it before the line that makes the NaN."""
+
+    class Reached(BaseException):
+        pass
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (frame.f_code.co_filename, frame.f_lineno) == _line(finding):
+            raise Reached
+        return trace if finding.location and frame.f_code.co_filename == finding.location.file else None
+
+    sys.settrace(trace)
+    try:
+        run()
+    except Reached as reached:
+        return reached.__traceback__
+    finally:
+        sys.settrace(None)
+    return None

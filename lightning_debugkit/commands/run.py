@@ -1,0 +1,47 @@
+"""``debugkit run``."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from argparse import Namespace
+
+from lightning_debugkit.autoload import VARIABLE
+from lightning_debugkit.commands import CommandError
+from lightning_debugkit.options import ConfigError, as_switch
+
+
+def main(arguments: Namespace) -> int:
+    script = os.path.abspath(arguments.script)
+    if not os.path.isfile(script):
+        raise CommandError(f"there is no script {arguments.script}")
+    if arguments.config:
+        # The file is read when a Trainer is made. Reading it now would import torch before the script has set up.
+        if not os.path.isfile(arguments.config):
+            raise CommandError(ConfigError("cannot be read: there is no such file", file=arguments.config))
+        os.environ[VARIABLE] = os.path.abspath(arguments.config)
+    elif as_switch(os.environ.get(VARIABLE) or "0") is False:
+        os.environ[VARIABLE] = "1"
+    sys.argv = [script, *arguments.arguments]
+    sys.path[0] = os.path.dirname(script)
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        _show(error, script)
+        return 1
+    return 0
+
+
+def _show(error: Exception, script: str) -> None:
+    """Print the traceback as Python would, with a diagnosis if no Trainer has added one."""
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_frame.f_code.co_filename != script:
+        traceback = traceback.tb_next
+    if not any("DebugKit report" in note for note in getattr(error, "__notes__", ())):
+        from lightning_debugkit.capture import source
+        from lightning_debugkit.rules.environment import explain_error
+
+        if finding := explain_error(error, source.user_line(source.frames_of(error))):
+            error.add_note(f"\n{finding}")
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)

@@ -1,0 +1,234 @@
+"""Measure, choose, apply, check: the tuning of one loader."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, Protocol
+
+import psutil
+import torch
+
+from lightning_debugkit.capture import rng
+from lightning_debugkit.capture.trees import leaves, size_in_bytes
+from lightning_debugkit.compat import dataloader as compat
+from lightning_debugkit.config import WorkersConfig
+from lightning_debugkit.findings import Finding
+from lightning_debugkit.loaders import plan
+from lightning_debugkit.loaders.feed import Feed
+from lightning_debugkit.loaders.fetcher import Parcel
+from lightning_debugkit.loaders.plan import Resources, Setting, Workload
+from lightning_debugkit.loaders.safety import Safety
+from lightning_debugkit.loaders.timing import Phase, Window
+from lightning_debugkit.rules import resources as resource_rules
+from lightning_debugkit.rules import throughput as rules
+from lightning_debugkit.system import machine
+
+_SLOW_SHARE, _SLOW_WAIT, _WORTH_SECONDS = 0.3, 4e-3, 0.2
+_MAX_CHANGES = 3
+_FORK_SECONDS = 0.02
+
+
+class Host(Protocol):
+    """The run, as its loaders' supervisors see it."""
+
+    config: WorkersConfig
+    local_ranks: int
+    on_cuda: bool
+
+    @property
+    def paused(self) -> bool: ...
+    def passes_left(self, stage: str, batches: float) -> float: ...
+    def report(self, finding: Finding) -> None: ...
+    def stop(self, finding: Finding) -> None: ...
+    def say(self, text: str) -> None: ...
+    def set_threads(self, count: int) -> None: ...
+    def guard(self, action: Callable[[], Any]) -> Any: ...
+
+
+@dataclass
+class _Trial:
+    """A change that has yet to prove itself."""
+
+    previous: Setting | None
+    threads: int
+    seconds_per_batch: float
+    fewer: bool
+
+
+class Tuner:
+    """It outlives its feed when the loader is reloaded, so that what was learned is kept."""
+
+    def __init__(self, host: Host, name: str) -> None:
+        self.name = name
+        self.phases: list[Phase] = []
+        self.decisions: list[str] = []
+        self.safety = Safety()
+        self.window: Window | None = Window(warm_up=2, size=5)
+        self.last_load = 0.0
+        self.start_seconds = _FORK_SECONDS
+        self._host = host
+        self._trial: _Trial | None = None
+        self._untuned: tuple[float, float] | None = None
+        self._batches = self._changes = 0
+        self._settled = False
+
+    def observe(self, feed: Feed, setting: Setting, parcel: Parcel, wait: float, step: float | None) -> None:
+        if not self.phases or self.phases[-1].setting != feed.setting == setting:
+            self.phases.append(Phase(feed.setting))
+        self.phases[-1].add(wait, step)
+        self._batches += 1
+        self.last_load = parcel.seconds
+        if self.window is None:
+            if self._batches in (100, 1000, 10_000) and not self._settled:  # a loader can turn slow later
+                self.window = Window(warm_up=0, size=8)
+        elif setting == feed.setting and not self._host.paused:
+            self.window.add(parcel, wait, step)
+            if self.window.full:
+                window, self.window = self.window, None
+                self._decide(feed, window, parcel)
+
+    def go_back(self, feed: Feed, reason: str) -> None:
+        """Return to the user's setting for good."""
+        if self._trial is not None:
+            self._host.set_threads(self._trial.threads)
+        self._log(f"went back to {feed.users_setting}: {reason}")
+        feed.tuned = None
+        self.give_up()
+
+    def give_up(self) -> None:
+        self._trial, self.window, self._settled = None, None, True
+
+    def drop_persistence(self, feed: Feed) -> None:
+        feed.tuned = feed.setting._replace(persistent=False)
+        self._log(f"turned persistent_workers off again: {self.safety.changes_between_epochs} changes between epochs")
+
+    def _decide(self, feed: Feed, window: Window, parcel: Parcel) -> None:
+        if not feed.setting.workers and window.load < plan.MIN_LOAD_SECONDS and self._trial is None:
+            return
+        self.safety.check_batch(parcel.batch)
+        work, resources = self._workload(feed, window, parcel), self._resources(feed)
+        if self._trial is not None and not self._keep(feed, window):
+            return
+        # Workers that have just started have batches in stock, which makes them look faster than they are.
+        now = max(window.seconds_per_batch, plan.seconds_per_batch(work, resources, feed.setting) / 1.2)
+        self._untuned = self._untuned or (now, window.wait_share)
+        needs_worker = feed.loader.num_workers and _has_own_init(feed.loader)
+        persistent = not self.safety.changes_between_epochs or feed.users_setting.persistent
+        options: dict[str, Any] = {"fewest": 1 if needs_worker else 0}
+        ideal = plan.best_setting(work, resources, persistent=persistent, pin=self._host.on_cuda, **options)
+        mode = self._host.config.tune
+        best = ideal._replace(pin=ideal.pin or feed.users_setting.pin)
+        if mode == "auto":
+            best = plan.best_setting(work, resources, persistent=False, pin=feed.users_setting.pin, **options)
+
+        def gain(setting: Setting) -> float:
+            expected = plan.seconds_per_batch(work, resources, setting)
+            return min(now, 1.5 * plan.seconds_per_batch(work, resources, feed.setting)) / expected
+
+        fewer = best.workers < feed.setting.workers / 2 and gain(best) > 0.95 and not self._changes
+        saved = now * (1 - 1 / gain(best)) * work.batches * work.passes
+        worthwhile = best != feed.setting and (fewer or (gain(best) > 1.1 and saved > _WORTH_SECONDS))
+        if self._changes and abs(best.workers - feed.setting.workers) <= feed.setting.workers / 4:
+            worthwhile = False
+        objection = self._objection(feed) if worthwhile or gain(ideal) > 1.2 else None
+        if worthwhile and objection is None and self._changes < _MAX_CHANGES:
+            self._apply(feed, best, _Trial(feed.tuned, torch.get_num_threads(), now, fewer), work, resources)
+        elif not self._changes:
+            self._advise(feed, window, work, ideal, gain(ideal), objection)
+
+    def _objection(self, feed: Feed) -> str | None:
+        mode = self._host.config.tune
+        feed.exact = mode == "auto" and rng.is_seeded()
+        if reason := self.safety.objection(feed.loader, exact=feed.exact):
+            return reason
+        if mode == "advise" or feed.stage == "predict":
+            return "workers.tune is 'advise'" if mode == "advise" else "prediction loaders are not changed"
+        if mode == "auto" and feed.users_setting.workers:
+            return "you chose num_workers yourself; workers.tune: apply would change it"
+        return None
+
+    def _apply(self, feed: Feed, setting: Setting, trial: _Trial, work: Workload, resources: Resources) -> None:
+        busy = plan.busy_cores(work, resources, setting)
+        threads = resource_rules.threads_that_fit(resources.cores, 1, round(busy))
+        if self._host.config.tune == "apply" and feed.stage == "train" and threads < trial.threads:
+            self._host.set_threads(threads)
+        self._log(f"changed {feed.setting} to {setting}")
+        feed.tuned, self._trial, self._settled = setting, trial, True
+        self.safety.remember(feed.loader)
+        self.window = Window(warm_up=1, size=min(48, max(12, 3 * setting.workers)))
+        self._changes += 1
+
+    def _keep(self, feed: Feed, window: Window) -> bool:
+        trial, self._trial = self._trial, None
+        assert trial is not None and self._untuned is not None
+        gain = trial.seconds_per_batch / window.seconds_per_batch
+        if gain < (0.8 if trial.fewer else 1.05):
+            self._host.set_threads(trial.threads)
+            tried, feed.tuned = feed.setting, trial.previous
+            self._log(f"went back to {feed.setting}: {tried} was no faster ({gain:.2f} times)")
+            if trial.previous is None and self._untuned[1] >= _SLOW_SHARE and window.wait >= _SLOW_WAIT:
+                reason = f"{tried} was tried, and was no faster"
+                self._host.report(rules.slow_beyond_tuning(self.name, self._untuned[1], window.wait, reason))
+            return False
+        overall = self._untuned[0] / window.seconds_per_batch
+        self._host.report(rules.mended(self.name, self._untuned[1], window.wait_share, str(feed.setting), overall))
+        return True
+
+    def _advise(
+        self, feed: Feed, window: Window, work: Workload, ideal: Setting, gain: float, objection: str | None
+    ) -> None:
+        total = window.wait * work.batches * work.passes
+        slow = window.wait_share >= _SLOW_SHARE and min(window.wait, work.load) >= _SLOW_WAIT and total > _WORTH_SECONDS
+        if ideal._replace(pin=False) == feed.setting._replace(pin=False) or gain <= 1.2 or total <= _WORTH_SECONDS:
+            return
+        objection = objection or "it needs persistent_workers to pay off, which workers.tune: apply would turn on"
+        self._settled = True
+        self._log(f"left at {feed.setting}, although {ideal} should be {gain:.1f} times as fast: {objection}", not slow)
+        if slow:
+            self._host.report(rules.slow(self.name, window.wait_share, window.wait, str(ideal), gain, objection))
+
+    def _workload(self, feed: Feed, window: Window, parcel: Parcel) -> Workload:
+        tensors = [tensor for _, tensor in leaves(parcel.batch)]
+        sized = not feed.streaming and isinstance(feed.sampler, Sized)
+        batches = min(len(feed.sampler) if sized else math.inf, feed.batch_limit(), 1e6)
+        return Workload(
+            load=window.load,
+            load_cpu=min(window.load_cpu, window.load),
+            step=window.step,
+            uneven=max(window.loads) > 3 * median(window.loads),
+            tensors=len(tensors),
+            batch_bytes=size_in_bytes(tensors),
+            batches=max(1, batches),
+            passes=self._host.passes_left(feed.stage, batches),
+        )
+
+    def _resources(self, feed: Feed) -> Resources:
+        ranks, process = self._host.local_ranks, psutil.Process()
+        cores, resident = max(1.0, machine.usable_cores() / ranks), process.memory_info().rss
+        forks = compat.context_of(feed.loader).get_start_method() == "fork"
+        if not forks:
+            # A spawned worker imports all that this process did before it got here.
+            self.start_seconds = min(8.0, max(2.0, time.process_time() / 2)) / min(cores, 4)
+        return Resources(
+            cores=cores,
+            max_workers=self._host.config.max_workers,
+            memory=machine.free_memory() / ranks,
+            worker_memory=resident / 8 if forks else resident,
+            shared_memory=(machine.shared_memory() or math.inf) / ranks,
+            open_files=machine.open_files_limit() or math.inf,
+            worker_start=self.start_seconds,
+        )
+
+    def _log(self, decision: str, aloud: bool = True) -> None:
+        self.decisions = [*self.decisions[-9:], f"{self.name} loader: {decision}"]
+        if aloud:
+            self._host.say(self.decisions[-1])
+
+
+def _has_own_init(loader: Any) -> bool:
+    init = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
+    return init is not None and getattr(init, "__name__", "") != "pl_worker_init_function"

@@ -1,0 +1,232 @@
+"""What is done about an optimizer step that is not finite: stop, skip or warn."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_debugkit.capture import vitals
+from lightning_debugkit.capture.probe import probes_paused
+from lightning_debugkit.capture.steps import Step
+from lightning_debugkit.compat import lightning as compat
+from lightning_debugkit.compat.torch import steps_on_scaled_gradients
+from lightning_debugkit.config import NonFiniteConfig
+from lightning_debugkit.findings import DebugKitError, Finding, Severity, first_line
+from lightning_debugkit.replay.verdict import Verdict
+from lightning_debugkit.report import store
+from lightning_debugkit.report.model import is_alive
+from lightning_debugkit.rules import nonfinite as rules
+from lightning_debugkit.run import origins
+from lightning_debugkit.run.session import Session
+from lightning_debugkit.run.state_watch import StateWatch
+
+_DIAGNOSED_AGAIN_AT = (8, 64, 512, 4096)
+_PEER_SECONDS = 60
+
+
+@dataclass
+class Incident:
+    """What was not finite at one optimizer step."""
+
+    optimizer: Any
+    steps: list[Step]
+    suspect: Step
+    loss: float | None
+    asserted: bool
+    """Whether the float guard kept a kernel from asserting."""
+    gradients: bool
+    statistics: bool
+    weights: bool
+    scaled: bool
+    """Whether a GradScaler will skip the step if the gradients are bad."""
+    in_time: bool
+    """Whether the update is still to come."""
+
+    @property
+    def any(self) -> bool:
+        return self.loss is not None or self.asserted or self.gradients or self.statistics or self.weights
+
+    @property
+    def damaging(self) -> bool:
+        return self.asserted or self.statistics or (self.gradients and not self.scaled)
+
+
+class Responder:
+    """Under DDP, stopping and skipping rest on the reduced gradients, which every rank sees alike."""
+
+    def __init__(self, session: Session, config: NonFiniteConfig, state: StateWatch) -> None:
+        self.skipped = 0
+        self._session, self._config, self._state = session, config, state
+        self._streaks: Counter[int] = Counter()
+        self._occurrences: Counter[Any] = Counter()
+        self._known: dict[Any, Finding] = {}
+        self.ruined: Finding | None = None
+        """Set once a damaging step was let through. All that follows is its consequence."""
+
+    def all_well(self, optimizer: Any) -> None:
+        if self._streaks:
+            self._streaks.pop(id(optimizer), None)
+
+    def respond(self, incident: Incident) -> bool:
+        """Returns whether there was anything to it."""
+        if self.ruined is not None:
+            self._count(self.ruined)
+            return True
+        with probes_paused():
+            bad_weights = self._state.damage() if incident.in_time or incident.weights else None
+            incident.weights = bad_weights is not None
+            if not incident.any:
+                return False
+            late_cause = not incident.in_time and (incident.gradients or incident.loss is not None)
+            self._respond(incident, None if late_cause else bad_weights)
+        return True
+
+    def _respond(self, incident: Incident, bad_weights: Finding | None) -> None:
+        session, config = self._session, self._config
+        self._streaks[id(incident.optimizer)] += 1
+        streak = self._streaks[id(incident.optimizer)]
+        persists = streak >= config.max_consecutive and config.action != "warn"
+        # What only this rank sees cannot be skipped: the others would step on gradients that a stand-in value made.
+        shared = session.trainer.world_size == 1 or (incident.gradients and not session.sharded)
+        can_skip = (
+            config.action == "skip" and not bad_weights and (shared or not (incident.asserted or incident.gradients))
+        )
+        harmful = incident.damaging or bad_weights is not None
+        stops = persists or (harmful and not can_skip and (config.action != "warn" or incident.asserted))
+
+        names = self._bad_gradients(incident)
+        kind = (incident.loss is None, incident.asserted, incident.statistics, () if incident.scaled else tuple(names))
+        kind += (incident.suspect.batch is not None and origins.bad_input(incident.suspect) is not None,)
+        self._occurrences[kind] += 1
+        finding = self._known.get(kind)
+        if stops or bad_weights or finding is None or self._occurrences[kind] in _DIAGNOSED_AGAIN_AT:
+            finding, step = (bad_weights, incident.steps[-1]) if bad_weights else self._diagnose(incident, names)
+            assert finding is not None
+            finding.evidence["nonfinite"] = True
+            harmless = finding.severity is Severity.NOTE
+            if stops and not harmless and finding.code not in session.ignored:
+                if persists:
+                    finding.notes.append(f"{streak} training steps in a row were not finite")
+                self.stop(finding, step, incident, weights_good=incident.in_time and not bad_weights)
+            if not harmless:
+                finding.severity = Severity.WARNING
+                finding.notes.append(_consequence(incident, harmful, can_skip))
+            self._known[kind] = finding
+            session.report(finding, step)
+        else:
+            self._count(finding)
+
+        if harmful and can_skip:
+            self._skip(incident, finding, drop=shared)
+        elif harmful:
+            self.ruined = finding if incident.gradients or bad_weights or incident.statistics else None
+        else:
+            self._state.buffers.accept()
+
+    def _bad_gradients(self, incident: Incident) -> list[str]:
+        if not (incident.gradients and incident.in_time) or incident.scaled:
+            return []
+        own = {id(parameter) for group in incident.optimizer.param_groups for parameter in group["params"]}
+        named = origins.weights_of(self._session.module)
+        return vitals.not_finite((name, item.grad) for name, item in named if item.grad is not None and id(item) in own)
+
+    def _diagnose(self, incident: Incident, names: list[str]) -> tuple[Finding, Step]:
+        session = self._session
+        if incident.loss is None and not incident.asserted and not incident.gradients:
+            bad = vitals.not_finite(self._state.buffers.statistics())
+            finding = origins.bad_input(incident.suspect) or rules.bad_state(
+                bad, bad[0].rpartition(".")[0], "statistics"
+            )
+            return origins.weigh(session, finding), incident.suspect
+        if incident.in_time or not incident.damaging:
+            verdict = origins.trace(session, incident.steps, names or ["any"] * incident.gradients)
+        else:
+            verdict = Verdict(problems=["with every_n_steps above 1 the weights had already been updated"])
+        loss = float("nan") if incident.asserted and incident.loss is None else incident.loss
+        if verdict.finding is None and loss is None and incident.scaled:
+            return rules.scaler_overflow(), incident.suspect
+        finding, step = origins.conclude(session, verdict, incident.steps, incident.suspect, loss, names)
+        if verdict.finding is None and loss is None and session.trainer.world_size > 1 and finding.code != "divergence":
+            finding.evidence["follow_on"] = True  # it came from another rank, by all-reduce
+        if set(finding.evidence.get("tensors", ())) & set(self._state.bad_at_start):
+            restated = rules.bad_state(self._state.bad_at_start, finding.module, "start")
+            finding.message, finding.fix = restated.message, restated.fix
+        return finding, step
+
+    def _count(self, finding: Finding) -> None:
+        for known in self._session.collector.own.findings:
+            if known.identity == finding.identity:
+                known.count += 1
+
+    def _skip(self, incident: Incident, finding: Finding, *, drop: bool) -> None:
+        self._state.buffers.restore()
+        if drop and not (incident.scaled and incident.gradients):
+            self.skipped += 1
+            for group in incident.optimizer.param_groups:
+                for parameter in group["params"]:
+                    if not (incident.scaled and steps_on_scaled_gradients(incident.optimizer)):
+                        parameter.grad = None  # zeros would still move the weights, by momentum and decay
+                    elif parameter.grad is not None:  # the scaler has yet to look at these, and then skips the step
+                        parameter.grad.fill_(float("inf"))
+            for known in self._session.collector.own.findings:
+                if known.identity == finding.identity:
+                    known.evidence["skipped_steps"] = known.evidence.get("skipped_steps", 0) + 1
+
+    def stop(self, finding: Finding, step: Step, incident: Incident | None, *, weights_good: bool) -> None:
+        """Put the buffers back, save what can be saved, and raise."""
+        session = self._session
+        together = (
+            session.trainer.world_size > 1 and incident is not None and incident.gradients and not session.sharded
+        )
+        finding.severity = Severity.ERROR
+        self.rescue(finding, weights_good=weights_good, together=together)
+        session.record(finding, step)
+        if session.save_capsule and weights_good and not finding.evidence.get("follow_on"):
+            session.save_capsule([step], finding)
+        if together:
+            self._wait_for_peers()
+            if finding.evidence.get("follow_on"):
+                finding = session.collector.report().worst or finding
+        raise DebugKitError(finding)
+
+    def rescue(self, finding: Finding, *, weights_good: bool, together: bool = False) -> None:
+        session, trainer = self._session, self._session.trainer
+        if not weights_good or finding.code == rules.NONFINITE_STATE.name:
+            return
+        self._state.buffers.restore()
+        finding.notes.append("stopped before the update: the weights are as they were")
+        wanted = self._config.save_checkpoint and trainer.checkpoint_callback is not None
+        # The user's checkpoint hooks may hold collectives, so they run on all ranks or on none.
+        if not wanted or session.sharded or (trainer.world_size > 1 and not together):
+            return
+        path = session.collector.folder / "last-good.ckpt"
+        try:
+            contents = compat.checkpoint_contents(trainer)
+            if trainer.is_global_zero:
+                trainer.strategy.checkpoint_io.save_checkpoint(contents, path)
+        except Exception as error:
+            finding.notes.append(f"the last good state could not be saved: {first_line(error)}")
+        else:
+            finding.evidence["checkpoint"] = str(path)
+            finding.notes.append(f"resume from the last good state with ckpt_path={str(path)!r}")
+
+    def _wait_for_peers(self) -> None:
+        """The launcher kills all ranks when one exits. Give the one at fault the time to say so, without a collective."""
+        collector = self._session.collector
+        collector.state["diagnosed"] = True
+        self._session.save()
+        deadline, waiting = time.monotonic() + _PEER_SECONDS, store.rank_numbers(collector.folder)
+        while waiting and time.monotonic() < deadline:
+            peer = store.read_rank(collector.folder, waiting[-1])
+            if peer is None or peer.ranks[0].get("diagnosed") or not is_alive(peer.ranks[0]):
+                waiting.pop()
+            else:
+                time.sleep(0.1)
+
+
+def _consequence(incident: Incident, harmful: bool, skipped: bool) -> str:
+    if harmful:
+        return "the step was skipped" if skipped else "the step went ahead, and has damaged the model"
+    return "the GradScaler skips this step" if incident.gradients else "the gradients are finite, so the run goes on"

@@ -1,0 +1,109 @@
+import lightning.pytorch as pl
+import pytest
+import torch.nn.functional as F
+from torch import nn
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_debugkit import ConfigError, DebugKit
+from tests.helpers import Model, alarms, data, fit, loader, mlp, only, stopped, trainer
+
+
+def with_attributes(**attributes):
+    train = loader()
+    vars(train.dataset).update(attributes)
+    return train
+
+
+def test_the_option_stops_the_run_before_any_step():
+    finding = stopped(Model(lambda *_: 1 / 0), kit=DebugKit(checks={"num_classes": 7}))
+    assert (finding.code, finding.module) == ("class-count-mismatch", "net.3")
+    assert alarms(fit(Model(), kit=DebugKit(checks={"num_classes": 4}))) == []
+
+
+def test_an_unclear_head_is_judged_at_the_first_loss():
+    def step(self, batch):
+        return F.cross_entropy(self.first(batch[0]), batch[1]) + self.net(batch[0]).mean()
+
+    def build():
+        return Model(step, mlp(7), first=nn.Linear(8, 4), decoder=nn.Linear(3, 3))
+
+    assert alarms(fit(build(), kit=DebugKit(checks={"num_classes": 4}))) == []
+    assert stopped(build(), kit=DebugKit(checks={"num_classes": 7})).module == "first"
+
+
+def test_a_misspelt_head_names_the_nearest_module():
+    with pytest.raises(ConfigError, match=r"checks.head.*'nte.3'.*did you mean 'net.3'"):
+        fit(Model(), kit=DebugKit(checks={"head": "nte.3"}))
+
+
+@pytest.mark.parametrize(("width", "expected"), [(4, []), (5, []), (1000, ["class-count-mismatch"])])
+def test_the_datasets_classes(width, expected):
+    assert alarms(fit(Model(net=mlp(width)), with_attributes(classes=list("abcd")))) == expected
+
+
+def test_the_datamodules_classes():
+    class Data(pl.LightningDataModule):
+        num_classes = 9
+
+        def train_dataloader(self):
+            return loader()
+
+    trainer(kit := DebugKit()).fit(Model(), Data())
+    assert "Data.num_classes says 9" in only(kit.report, "class-count-mismatch").message
+
+
+def test_classes_say_nothing_of_an_autoencoder_or_of_remapped_labels():
+    train = with_attributes(classes=list("abcd"))
+    assert alarms(fit(Model(lambda self, batch: F.mse_loss(self.net(batch[0]), batch[0]), mlp(8)), train)) == []
+    assert (
+        alarms(fit(Model(lambda self, batch: F.cross_entropy(self.net(batch[0]), batch[1] % 2), mlp(2)), train)) == []
+    )
+
+
+def scoring(prepare=lambda logits: logits, ignore_index=-100):
+    def step(self, batch):
+        logits = self.net(batch[0])
+        self.accuracy(prepare(logits), batch[1])
+        return F.cross_entropy(logits, batch[1], ignore_index=ignore_index)
+
+    return step
+
+
+def test_a_metric_with_too_few_classes():
+    model = Model(scoring(lambda logits: logits.argmax(1)))
+    model.accuracy = MulticlassAccuracy(3, average="micro", validate_args=False)
+    assert only(fit(model), "class-count-mismatch").module == "accuracy"
+    assert alarms(fit(Model(scoring(), accuracy=MulticlassAccuracy(4)))) == []
+
+
+def test_a_metric_that_fails_is_explained():
+    finding = stopped(Model(scoring(), accuracy=MulticlassAccuracy(3)))
+    assert finding.code == "class-count-mismatch"
+    assert "num_classes=4" in finding.fix
+
+
+def test_a_metric_that_does_not_ignore_the_void_label():
+    x, y = data()
+    y[50] = 255
+    metric = MulticlassAccuracy(4, average="micro", validate_args=False)
+    finding = only(fit(Model(scoring(ignore_index=255), accuracy=metric), loader(x, y)), "class-count-mismatch")
+    assert (finding.samples, finding.fix) == ([50], "build the metric with ignore_index=255")
+    model = Model(scoring(ignore_index=255), accuracy=MulticlassAccuracy(4, ignore_index=255))
+    assert alarms(fit(model, loader(x, y))) == []
+
+
+def test_a_metric_for_later_is_compared_at_the_start():
+    assert alarms(fit(Model(test_accuracy=MulticlassAccuracy(10)))) == ["class-count-mismatch"]
+
+
+def test_class_maps():
+    train = with_attributes(class_to_idx={"ant": 0, "bee": 1, "cat": 2, "dog": 3})
+    report = fit(Model(), train, with_attributes(class_to_idx={"ant": 0, "cat": 1, "dog": 2}))
+    assert "'cat' has id 2 in training and 1 in validation" in only(report, "class-map-mismatch").message
+    assert alarms(fit(Model(), train, with_attributes(class_to_idx={"ant": 0, "bee": 1, "cat": 2}))) == []
+
+
+def test_head_too_wide():
+    assert only(fit(Model(net=mlp(100))), "head-too-wide").evidence["unused"] == 96
+    assert fit(Model()).findings == []
+    assert fit(Model(net=mlp(100)), limit_train_batches=2).findings == []
