@@ -1,5 +1,7 @@
 """Healthy runs stay quiet, and end bit for bit as they do without DebugKit."""
 
+from collections import deque
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -154,7 +156,7 @@ HEALTHY = {
     "sparse": sparse,
     "workers": lambda: (Model(), loader(shuffle=True, num_workers=2)),
     "persistent workers": lambda: (Model(), loader(shuffle=True, num_workers=2, persistent_workers=True)),
-    "plain list": lambda: (Model(), list(loader())),
+    "foreign loader": lambda: (Model(), deque(loader())),
 }
 
 
@@ -191,9 +193,12 @@ def compiled_run(how, kit, manual=False):
     if how == "module":
         model.net = torch.compile(model.net, backend=backend, fullgraph=True)
     elif how == "in place":
+        model.net = Checkpointed(False)
         model.net.compile(backend=backend, fullgraph=True)
     elif how == "function":
-        loss = torch.compile(lambda z, y: CE(z, y), backend=backend, fullgraph=True)
+        loss = torch.compile(
+            lambda z, y: -z.log_softmax(1).gather(1, y[:, None]).mean(), backend=backend, fullgraph=True
+        )
         model.step = lambda self, batch: loss(self.net(batch[0]), batch[1])
     whole = torch.compile(model, backend=backend, fullgraph=not manual) if how == "whole" else model
     trainer(*kit).fit(whole, loader(), None if manual else loader())

@@ -126,6 +126,7 @@ class BatchCheck(KitCallback):
     def _conclude(self, stream: Stream, step: Step, probe: Probe, error: Exception | None) -> None:
         session, observation = self.session, probe.observation
         stream.learn(observation.uses, step.leaves, same_values=not session.steps.transfer_hooks)
+        stream.limits |= observation.lineage.table_sizes
         for kind in probe.skipped:
             session.not_checked(
                 f"calls inside {kind}", "watching them would change them; a replay covers a failure there"

@@ -64,6 +64,8 @@ class Lineage:
     """Records operations, at the level of torch functions or of aten, and answers where a tensor came from."""
 
     def __init__(self, inventory: Inventory) -> None:
+        self.table_sizes: set[int] = set()
+        """The sizes of the module's own tensors that the step has sliced."""
         self._inventory = inventory
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._count = 0
@@ -159,13 +161,14 @@ class Lineage:
         """Note what depends on the shapes going in and coming out."""
         if name == "squeeze" and len(args) == 1 and not (node.made_by and node.made_by[3]) and first.fields:
             node.squeezed = user_line(stack())
-        elif len(node.shape) > len(first.shape) and (name in RESHAPES or name == "getitem"):
+        elif _adds_axis(args[1]) if name == "getitem" else name in RESHAPES and len(node.shape) > len(first.shape):
             node.unsqueezed = True
         elif name == "argmax" or (name == "max" and position == 1):
             lost = [size for size in first.shape if first.shape.count(size) > node.shape.count(size)]
             node.choices = lost[0] if len(first.shape) == len(node.shape) + 1 and lost else None
         if name == "getitem" and first.held:
             node.clipped = _clipped(first, args[1])
+            self.table_sizes.update(first.shape)
         if first.root is not None and len(first.shape) > 1 and (column := _column(first, name, args, position)) >= 0:
             node.carried = frozenset([Carried(first.root, column)])
 
@@ -182,6 +185,10 @@ class Lineage:
 def _small(value: Any) -> Any:
     """An argument without any activation in it."""
     return None if any(tensor.is_floating_point() for tensor in tensors_in(value)) else value
+
+
+def _adds_axis(index: Any) -> bool:
+    return index is None or (isinstance(index, tuple) and any(part is None for part in index))
 
 
 def _column(source: Node, name: str, args: tuple[Any, ...], position: int) -> int:

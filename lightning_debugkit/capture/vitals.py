@@ -87,7 +87,7 @@ class Buffers:
         self._good = self._candidate = self._copy()
 
     def statistics(self) -> list[tuple[str, Tensor]]:
-        return [(label, table[name]) for label, table, name in self._slots if table.get(name) is not None]
+        return [(label, table[name]) for label, table, name in self._slots if name in table and table[name] is not None]
 
     def measure(self) -> list[Tensor]:
         """Copy the buffers as they are now. Returns numbers that are finite if the running statistics are."""
@@ -108,7 +108,7 @@ class Buffers:
     def _copy(self) -> list[tuple[bool, list[Tensor], Tensor]]:
         copies = []
         for (watched, device, dtype), slots in self._groups.items():
-            buffers = [buffer for table, name in slots if (buffer := table.get(name)) is not None]
+            buffers = [buffer for table, name in slots if name in table and (buffer := table[name]) is not None]
             if not watched:  # user code may have replaced these with anything
                 buffers = [item.detach() for item in buffers if item.dtype is dtype and item.device == device]
             if buffers:

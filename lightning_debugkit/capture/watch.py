@@ -55,7 +55,8 @@ class Stream:
         self.ignored: int | None = None
         self._layout: list[Any] = []
         self._sizes: dict[Any, list[list[int]]] = {}
-        self._limits: set[float] = set()
+        self.limits: set[float] = set()
+        """The sizes of tables. A batch that outgrows one is always worth a probe."""
 
     def wants_probe(self, step: Step) -> bool:
         budget = self.budget
@@ -85,7 +86,7 @@ class Stream:
         """
         for node, bounds in uses:
             if bounds.integral:
-                self._limits.add(bounds.high + 1)
+                self.limits.add(bounds.high + 1)
             if same_values:
                 for carried in node.carried:
                     self._hold(carried, node, bounds, leaves)
@@ -138,7 +139,7 @@ class Stream:
                 elif size > span[1]:
                     reasons["size"] = False
                     # Position tables often start a little above 0.
-                    if any(span[1] <= limit - margin < size for limit in self._limits for margin in (0, 2)):
+                    if any(span[1] <= limit - margin < size for limit in self.limits for margin in (0, 2)):
                         reasons["longer than a table"] = True
                 span[:] = min(size, span[0]), max(size, span[1])
 

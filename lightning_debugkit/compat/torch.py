@@ -56,14 +56,18 @@ def around_compiled_code(on_enter: Callable[[], None], on_leave: Callable[[], No
         yield
         return
     original = eval_frame._maybe_set_eval_frame
-    inside = False
+    entered_from = None
 
     def switch(callback: Any) -> Any:
-        nonlocal inside
-        prior = set_eval_frame(None)
-        if inside != (callback is not None):
-            inside = not inside
-            (on_enter if inside else on_leave)()
+        nonlocal entered_from
+        prior, caller = set_eval_frame(None), sys._getframe(1)
+        # Only the outermost wrapper counts: the compiler itself switches the hook many times.
+        if entered_from is None and callback is not None:
+            entered_from = caller
+            on_enter()
+        elif entered_from is caller:
+            entered_from = None
+            on_leave()
         original(callback)
         return prior
 

@@ -83,6 +83,8 @@ def _in_backward(tracer: Tracer, trail: Trail, link: Link) -> Finding:
     if forward is not None:
         field = forward.evidence.get("field")
         masked = f"{field} holds NaN or Inf" if field else f"in forward, {forward.message}"
+    elif site is not None and not site.finite:
+        masked = "its forward result is not finite either"
     where = f" in row {rows[0]}" if rows and not masked else ""
     finding = rules.bad_gradient(event.backward or "", site and site.op, _VALUES[link.kind], where, masked)
     if forward is not None and forward.location and site and forward.location != site.location:

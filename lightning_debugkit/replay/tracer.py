@@ -42,6 +42,7 @@ class Site:
     layer: str | None
     nodes: list[Node] = field(default_factory=list)
     """Its results and operands, from which samples are found."""
+    finite: bool = True
 
 
 @dataclass(eq=False)
@@ -125,6 +126,7 @@ class Tracer(compat.TorchDispatchMode):
         name = operation_name(func)
         if running is None:
             site = self._forward_site(name, func, args, kwargs, result)
+            site.finite = not bad
         else:
             numbers = sorted(self._sites) if bad else []
             nearest = bisect_right(numbers, running[0])

@@ -193,7 +193,7 @@ class Responder:
 
     def rescue(self, finding: Finding, *, weights_good: bool, together: bool = False) -> None:
         session, trainer = self._session, self._session.trainer
-        if not weights_good or finding.code == rules.NONFINITE_STATE.name:
+        if not weights_good or (finding.code == rules.NONFINITE_STATE.name and self._state.bad_at_start):
             return
         self._state.buffers.restore()
         finding.notes.append("stopped before the update: the weights are as they were")

@@ -18,7 +18,7 @@ OPS = {
     "gather": lambda z, i: z.gather(1, i[:, None]),
     "gather by keyword": lambda z, i: torch.gather(z, dim=-1, index=i[:, None]),
     "scatter": lambda z, i: z.scatter(1, i[:, None], 1.0),
-    "scatter_add_": lambda z, i: torch.zeros_like(z).scatter_add_(1, i[:, None], z),
+    "scatter_add_": lambda z, i: torch.zeros_like(z).scatter_add_(1, i[:, None], z[:, :1]),
     "index_select": lambda z, i: z.index_select(1, i),
     "index_add": lambda z, i: z.T.index_add(0, i, z @ z.T),
     "index_fill": lambda z, i: z.index_fill(1, i, 0.0),

@@ -147,7 +147,7 @@ def masked_too_late(self, batch):
 
 
 def masked_row(self, batch):
-    scores = self.net(batch[0]).masked_fill(batch[2] == 0, -torch.inf)
+    scores = self.net(batch[0]) + torch.zeros(8, 4).masked_fill(batch[2] == 0, -torch.inf)
     weights = scores.softmax(1)
     return weights[:, 0].mean()
 
@@ -361,9 +361,9 @@ def test_validation_losses(logged):
 @pytest.mark.parametrize("setting", ["32-true", "clip by value", "clip by norm"])
 def test_skip_is_as_if_the_batch_had_not_been_there(setting):
     model = Model(net=mlp(norm=True), optimizer=torch.optim.AdamW)
-    reference = copy.deepcopy(model)
+    reference, kept = copy.deepcopy(model), [i for i in range(64) if i // 8 not in (1, 5)]
     report = fit(model, poisoned(12, 42), kit=DebugKit(nonfinite={"action": "skip"}), **SETTINGS[setting])
-    trainer(**SETTINGS[setting]).fit(reference, [batch for i, batch in enumerate(loader()) if i not in (1, 5)])
+    trainer(**SETTINGS[setting]).fit(reference, loader(*(t[kept] for t in data())))
     assert same_state(model, reference)
     finding = only(report, "nonfinite-input")
     assert (finding.severity, finding.count, finding.evidence["skipped_steps"]) == ("warning", 2, 2)

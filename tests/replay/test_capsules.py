@@ -1,0 +1,150 @@
+"""Ordinary exceptions on the CPU, and the capsules that they leave."""
+
+import errno
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_debugkit import DebugKit
+from lightning_debugkit.cli import main
+from tests.helpers import Model, debugkit, failed, fit, line_of, loader, stopped
+from tests.run.test_nonfinite import division, with_switch
+
+
+def narrows_late(self, batch):
+    x = batch[0][:, :5] if self.global_step == 6 else batch[0]
+    return self.net(x).mean()
+
+
+def capsule_of(kit):
+    return kit.report.directory / kit.report.capsules[0]
+
+
+@pytest.fixture
+def capsule():
+    failed(RuntimeError, Model(narrows_late), kit=(kit := DebugKit()))
+    return capsule_of(kit)
+
+
+def test_step_failed_has_line_layer_shapes_and_batch():
+    finding = failed(RuntimeError, Model(narrows_late))
+    assert (finding.code, finding.module, finding.batch_idx) == ("step-failed", "net.0", 6)
+    assert line_of(finding) == "return self.net(x).mean()"
+    assert "float32 (8, 5)" in str(finding)
+    assert finding.evidence["batch_indices"] == list(range(48, 56))
+
+
+def test_the_users_exception_is_the_same_object():
+    error = KeyError("mine")
+
+    def step(self, batch):
+        raise error
+
+    with pytest.raises(KeyError) as caught:
+        fit(Model(step))
+    assert caught.value is error
+    assert "error[step-failed]: KeyError: 'mine'" in error.__notes__[0]
+
+
+def test_an_error_that_does_not_come_again():
+    calls = iter(range(99))
+    assert (
+        failed(ZeroDivisionError, Model(lambda self, b: self.net(b[0]).mean() * (1 // (next(calls) - 3)))).code
+        == "not-reproduced"
+    )
+
+
+def test_an_error_in_a_hook_blames_no_batch():
+    class Failing(Model):
+        def on_train_batch_end(self, *_):
+            raise ValueError("in a hook")
+
+    with pytest.raises(ValueError, match="in a hook"):
+        fit(Failing(), kit=(kit := DebugKit()))
+    assert (kit.report.findings, kit.report.error["message"]) == ([], "ValueError: in a hook")
+
+
+def test_an_error_in_the_transfer_hook():
+    class Failing(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [batch[0].view(8, 7 if self.global_step == 2 else 8), batch[1]]
+
+    finding = failed(RuntimeError, Failing())
+    assert (finding.code, finding.batch_idx, finding.location.function) == ("step-failed", 2, "on_after_batch_transfer")
+
+
+def test_a_label_inside_compiled_code_is_found_by_replay():
+    x, y = loader().dataset.tensors
+    y[50] = 4
+    finding = failed(
+        (IndexError, RuntimeError), torch.compile(Model(), backend="eager"), loader(x, y), kit=(kit := DebugKit())
+    )
+    assert (finding.code, finding.samples, finding.source) == ("label-out-of-range", [50], "replay")
+    assert debugkit("replay", capsule_of(kit))[0] == 0
+
+
+def test_a_nan_leaves_a_capsule_whose_debugger_opens_on_the_line():
+    stopped(Model(division), with_switch(), kit=(kit := DebugKit()))
+    status, output = debugkit("replay", capsule_of(kit), "--pdb", stdin="p 'zeros', int((factor == 0).sum())\nq\n")
+    assert status == 0
+    assert "the divisor is 0" in output
+    assert "-> x = scores.softmax(1) @ x / factor" in output
+    assert "('zeros', 1)" in output
+
+
+def needs_a_file(self, batch):
+    return self.net(batch[0]).mean() * int(Path("factor").read_text())
+
+
+def test_the_exit_status_tells_whether_it_reproduced():
+    failed(FileNotFoundError, Model(needs_a_file), kit=(kit := DebugKit()))
+    Path("factor").write_text("1")
+    status, output = debugkit("replay", capsule_of(kit))
+    assert (status, "not reproduced" in output) == (1, True)
+
+
+def cut(capsule, name):
+    (capsule / name).write_bytes((capsule / name).read_bytes()[:40])
+
+
+def from_the_future(capsule):
+    manifest = json.loads((capsule / "capsule.json").read_text())
+    (capsule / "capsule.json").write_text(json.dumps(manifest | {"capsule_version": 99}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda capsule: cut(capsule, "tensors.pt"), "truncated or damaged: tensors.pt"),
+        (lambda capsule: cut(capsule, "capsule.json"), "truncated or damaged: capsule.json"),
+        (lambda capsule: (capsule / "capsule.json").unlink(), "not a capsule"),
+        (from_the_future, "newer lightning-debugkit"),
+    ],
+)
+def test_a_bad_capsule_gets_a_clear_message(capsule, damage, words, capsys, monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    damage(capsule)
+    assert main(["replay", str(capsule)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_full_disk_costs_the_capsule_and_not_the_diagnosis(monkeypatch, log):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full)
+    assert failed(RuntimeError, Model(narrows_late)).code == "step-failed"
+    assert any("no capsule was saved" in line and "No space left" in line for line in log)
+    assert not list(Path().rglob("capsule*"))
+
+
+def test_number_and_size_are_capped():
+    for _ in range(4):
+        failed(RuntimeError, Model(narrows_late), kit=(kit := DebugKit(replay={"max_capsules": 2})))
+    assert (len(list(Path().rglob("capsule.json"))), len(list(Path().rglob("report.json")))) == (2, 4)
+    assert capsule_of(kit).exists()
+    failed(RuntimeError, Model(narrows_late, nn.Linear(8, 9000)), kit=(kit := DebugKit(replay={"max_capsule_mb": 0.1})))
+    assert "max_capsule_mb" in kit.report.not_checked["capsule"]

@@ -1,0 +1,330 @@
+"""On the simulated device. Each scenario runs in a process of its own, which is where that device is imported."""
+
+import os
+import stat
+import threading
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torchmetrics import MeanMetric
+
+from lightning_debugkit import DebugKit, DebugKitError
+from tests.helpers import (
+    Model,
+    alarms,
+    data,
+    debugkit,
+    failed,
+    fit,
+    in_new_process,
+    line_of,
+    loader,
+    mlp,
+    run_script,
+    stopped,
+    trainer,
+)
+from tests.replay import scenarios
+from tests.replay.scenarios import BAD_SAMPLE, faulty_loader, replay_only
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="the simulated device needs a newer torch")
+
+
+def sim(**state):
+    from tests import simdevice
+
+    simdevice.reset(**state)
+    return simdevice.trainer_args()
+
+
+def sim_state():
+    from tests import simdevice
+
+    return simdevice.state
+
+
+def in_own_process(scenario):
+    """Make a test of a function that uses the simulated device."""
+    globals()[f"_{scenario.__name__}"] = scenario
+    scenario.__qualname__ = f"_{scenario.__name__}"
+    return lambda: in_new_process(scenario)
+
+
+def replayed(loss):
+    scenarios.check_replay(loss, **sim())
+
+
+@pytest.mark.parametrize("loss", scenarios.CODES)
+def test_each_asserting_operation(loss):
+    in_new_process(replayed, loss)
+
+
+@in_own_process
+def test_a_bad_label_is_stopped_before_the_kernel():
+    assert stopped(Model(), faulty_loader(), **sim()).samples == [BAD_SAMPLE]
+    assert sim_state().ops_until_error is None
+
+
+@in_own_process
+def test_a_late_error_is_the_first_one_and_the_device_is_left_alone():
+    kit, model = replay_only(), Model()
+    run = trainer(OnExceptionCheckpoint("."), kit, **sim(lag=200))
+    with pytest.raises(RuntimeError, match="device-side assert") as caught:
+        run.fit(model, faulty_loader(shuffle=False))
+    finding = kit.report.worst
+    assert caught.value.__context__ is None
+    assert finding.headline in caught.value.__notes__[0]
+    assert (finding.step, finding.module) == (10, "net.3")
+    assert finding.evidence["surfaced"]["step"] == run.global_step > 12
+    assert sim_state().errors == 2  # the error itself, and the other callback's checkpoint
+    assert "_teardown" not in vars(run)
+
+    capsule = kit.report.directory / kit.report.capsules[0]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (capsule, *capsule.iterdir())} == {0o700, 0o600}
+    status, output = debugkit("replay", capsule, "--pdb", stdin="p 'label', y.max().item()\nq\n")
+    assert (status, f"dataset index {BAD_SAMPLE}" in output, "('label', 4)" in output) == (0, True, True), output
+
+
+@in_own_process
+def test_an_assert_that_surfaces_in_debugkits_own_read_as_a_cublas_error():
+    device = sim(message="CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`")
+    kit = DebugKit(checks=False, replay={"save": False})
+    finding = failed(RuntimeError, Model(), loader(), faulty_loader(), kit=kit, **device)
+    assert (finding.stage, finding.samples, alarms(kit.report)) == ("validate", [BAD_SAMPLE], ["label-out-of-range"])
+    assert not list(Path().rglob("capsule*"))
+
+
+@in_own_process
+def test_an_assert_in_the_last_test_batch():
+    x, y = data()
+    y[63] = 9
+    kit = replay_only()
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        trainer(kit, **sim(lag=10**6)).test(Model(), loader(x, y))
+    assert (kit.report.worst.stage, kit.report.worst.samples) == ("test", [63])
+
+
+class Demanding(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.old = nn.utils.weight_norm(nn.Linear(8, 8))
+        self.new = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        self.first, self.tied, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)
+        self.tied.weight = self.first.weight
+        self.compiled = torch.compile(nn.Tanh(), backend="eager", disable=True)
+        self.activation, self.mean = lambda x: x.relu() * self.head.bias[0], MeanMetric(nan_strategy="disable")
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch["x"], batch["y"]
+        x = x + torch.zeros(8).to("sim:0") + torch.zeros(8, device=self.device) * self.trainer.max_epochs
+        x = self.activation(self.compiled(self.tied(self.first(self.new(self.old(x))))))
+        loss = F.cross_entropy(self.head(x) * (self.trainer.datamodule.scale + self.current_epoch), y)
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+        self.log("batch", float(batch_idx))
+        self.logger.log_metrics({"pid": os.getpid()})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class OneBased(pl.LightningDataModule):
+    scale = 2
+
+    def train_dataloader(self):
+        x, y = faulty_loader().dataset.tensors
+        return loader(x, y + 1)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {"x": batch[0], "y": batch[1] - self.trainer.training}
+
+
+@in_own_process
+def test_a_demanding_module():
+    kit, logger = replay_only(), CSVLogger("logs", flush_logs_every_n_steps=1)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        trainer(kit, logger=logger, **sim(lag=400)).fit(Demanding(), OneBased())
+    finding = kit.report.worst
+    assert (finding.code, finding.samples, finding.module) == ("label-out-of-range", [BAD_SAMPLE], "head"), finding
+    assert kit.report.capsules
+    rows = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
+    column = rows[0].split(",").index("pid")
+    assert {row.split(",")[column] for row in rows[1:]} <= {str(os.getpid()), ""}
+
+
+@in_own_process
+def test_a_module_that_cannot_be_pickled_is_replayed_in_process():
+    model, kit = Model(net=mlp(norm=True), lock=threading.Lock()), replay_only()
+    assert failed(RuntimeError, model, faulty_loader(), kit=kit, **sim()).samples == [BAD_SAMPLE]
+    assert "cannot be serialised" in kit.report.not_checked["capsule"]
+    assert (sim_state().errors, model.net[0].weight.device.type) == (1, "sim")
+
+
+@in_own_process
+def test_a_model_over_the_memory_cap():
+    def big():
+        return Model(net=nn.Sequential(nn.Linear(8, 9000), nn.Linear(9000, 4)), lock=threading.Lock())
+
+    finding = failed(RuntimeError, big(), faulty_loader(), kit=replay_only(max_host_memory_mb=0.1), **sim())
+    assert (finding.samples, finding.evidence["weights"][:16]) == ([BAD_SAMPLE], "stand-in weights")
+
+    torch.save({"state_dict": big().state_dict()}, "earlier.ckpt")
+    kit, checkpoints = replay_only(max_host_memory_mb=0.1), ModelCheckpoint(save_top_k=0)
+    checkpoints._last_checkpoint_saved = "earlier.ckpt"
+    with pytest.raises(RuntimeError):
+        trainer(kit, checkpoints, enable_checkpointing=True, **sim()).fit(big(), faulty_loader())
+    assert "earlier.ckpt" in kit.report.worst.evidence["weights"]
+
+
+def only_on_device(self, batch):
+    x, y = batch
+    if x.device.type == "cpu":
+        self.in_replay()
+    return F.cross_entropy(self.net(x), y + (x.device.type != "cpu") * (self.global_step == 5))
+
+
+@in_own_process
+def test_what_the_replay_cannot_show_is_not_reproduced():
+    for in_replay, words in [
+        (int, "last 6 batches"),
+        (lambda: {}["mine"], "KeyError"),
+        (lambda: time.sleep(99), "timed out"),
+    ]:
+        model = Model(only_on_device, in_replay=in_replay, lock=threading.Lock())
+        finding = failed(RuntimeError, model, kit=replay_only(timeout_seconds=2), **sim(lag=1))
+        assert (finding.code, words in str(finding), "CUDA_LAUNCH_BLOCKING=1" in finding.fix) == (
+            "not-reproduced",
+            True,
+            True,
+        )
+
+
+@in_own_process
+def test_the_other_interpreter_is_given_up_on():
+    model = Model(only_on_device, in_replay=lambda: time.sleep(99))
+    assert "timed out after 1 s" in str(failed(RuntimeError, model, kit=replay_only(timeout_seconds=1), **sim()))
+
+
+def check_divergence(device):
+    def step(self, batch):
+        hidden = self.net(batch[0])
+        return F.binary_cross_entropy((hidden[:, 0] - hidden[:, 1]).sigmoid(), batch[1] / 3) + hidden.pow(2).mean()
+
+    for kit in (replay_only(), DebugKit()):
+        model = Model(step, optimizer=lambda weights: torch.optim.SGD(weights, lr=50))
+        finding = stopped(model, kit=kit, max_epochs=20, **device() if callable(device) else device)
+        assert finding.code == "divergence"
+        assert "learning rate 50" in finding.message
+
+
+def test_divergence_that_trips_bce():
+    in_new_process(check_divergence, sim)
+
+
+@in_own_process
+def test_nan_origins_and_validation_losses_on_the_device():
+    from tests.run.test_nonfinite import division, poisoned, root, with_switch
+
+    for step, op in ((division, "div"), (root, "sqrt")):
+        finding = stopped(Model(step, mlp(norm=step is root)), with_switch(), **sim())
+        assert (finding.evidence["op"], finding.samples) == (op, [42])
+    assert fit(Model(), loader(), poisoned(), **sim()).worst.samples == [42]
+
+
+class Custom:
+    def __init__(self, samples):
+        self.x, self.y = torch.utils.data.default_collate(samples)
+
+
+@in_own_process
+def test_device_mismatch_names_what_was_left_on_the_host():
+    cases = [
+        (Model(lambda self, b: self.net(b[0] * self.scale).mean(), scale=torch.ones(8)), "scale", "register_buffer"),
+        (Model(lambda self, b: self.heads[0](b[0]).mean(), heads=[nn.Linear(8, 2)]), "heads[0].weight", "ModuleList"),
+        (Model(lambda self, b: self.net(b[0] + torch.zeros(8, 8)).mean()), "(8, 8)", "device=self.device"),
+    ]
+    for model, name, fix in cases:
+        finding = stopped(model, **sim())
+        assert (finding.code, name in finding.message, fix in finding.fix) == ("device-mismatch", True, True), finding
+    finding = stopped(Model(lambda self, b: self.net(b.x).mean()), loader(collate_fn=Custom), **sim())
+    assert "transfer_batch_to_device" in finding.fix
+
+    late = Model(
+        lambda self, b: self.net(b[0] * (self.scale if self.global_step == 6 else 1)).mean(), scale=torch.ones(8)
+    )
+    finding = failed(RuntimeError, late, **sim())
+    assert (finding.code, finding.evidence["attribute"], "self.scale" in line_of(finding)) == (
+        "device-mismatch",
+        "scale",
+        True,
+    )
+
+
+def syncs_per_step(*kit):
+    class Count(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            counts.append(sim_state().syncs)
+
+    counts, model = [], Model(scenarios.Step(scenarios.binary_target), mlp(norm=True), torch.optim.Adam)
+    trainer(Count(), *kit, **sim()).fit(model, loader(*data(8 * 131)))
+    return (counts[-1] - counts[10]) / 120
+
+
+@in_own_process
+def test_blocking_reads():
+    bare = syncs_per_step()
+    assert syncs_per_step(DebugKit()) - bare == 1
+    assert syncs_per_step(DebugKit(nonfinite={"every_n_steps": 10})) - bare == pytest.approx(0.1)
+
+
+@in_own_process
+def test_hardware_errors_and_interrupts_are_not_replayed():
+    def ecc(self, batch):
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+    def interrupt(self, batch):
+        raise KeyboardInterrupt
+
+    assert failed(RuntimeError, Model(ecc), **sim()).code == "hardware-failure"
+    with pytest.raises((SystemExit, DebugKitError)):
+        fit(Model(interrupt), kit=(kit := DebugKit()), **sim())
+    assert (kit.report.status, list(Path().rglob("capsule*"))) == ("interrupted", [])
+
+
+def test_an_unguarded_script_is_not_run_again():
+    status, output = run_script(
+        """
+        import torch, lightning.pytorch as pl
+        from tests import simdevice
+        from tests.replay.scenarios import faulty_loader, replay_only
+        open("ran", "a").write("x")
+        SCALE = torch.ones(4, device="sim:0")
+
+        class Net(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.fc = torch.nn.Linear(8, 4)
+
+            def training_step(self, batch, batch_idx):
+                return torch.nn.functional.cross_entropy(self.fc(batch[0]) * SCALE * trainer.max_epochs, batch[1])
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        trainer = pl.Trainer(callbacks=[replay_only()], max_epochs=1, enable_checkpointing=False, **simdevice.trainer_args())
+        trainer.fit(Net(), faulty_loader())
+        """
+    )
+    ending = output[output.rindex("Traceback") :]
+    assert (status, Path("ran").read_text(), output.count("Traceback")) == (1, "x", 1), output
+    assert "error[label-out-of-range]" in ending, output
+    assert "train.py:14 in training_step" in ending
