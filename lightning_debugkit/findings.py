@@ -139,7 +139,7 @@ class DebugKitError(RuntimeError):
 
 
 @cache
-def error_like(original: type[BaseException]) -> type[DebugKitError]:
+def error_like(original: type) -> type[DebugKitError]:
     """A `DebugKitError` that a handler written for torch's own exception still catches."""
     for base in (IndexError, ValueError, TypeError, NotImplementedError):
         if issubclass(original, base):

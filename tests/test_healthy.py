@@ -1,7 +1,5 @@
 """Healthy runs stay quiet, and end bit for bit as they do without DebugKit."""
 
-from collections import deque
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,6 +105,11 @@ class FromIterator(Model):
         return self.step(self, next(dataloader_iter)[0])
 
 
+class Foreign:
+    def __iter__(self):
+        return iter(loader(shuffle=True))
+
+
 def frozen():
     net = mlp()
     net[0].requires_grad_(False)
@@ -156,7 +159,7 @@ HEALTHY = {
     "sparse": sparse,
     "workers": lambda: (Model(), loader(shuffle=True, num_workers=2)),
     "persistent workers": lambda: (Model(), loader(shuffle=True, num_workers=2, persistent_workers=True)),
-    "foreign loader": lambda: (Model(), deque(loader())),
+    "foreign loader": lambda: (Model(), Foreign()),
 }
 
 

@@ -168,8 +168,8 @@ class BatchCheck(KitCallback):
     @guarded
     def _note_unused_outputs(self) -> None:
         session, stream = self.session, self._streams.get(("train", 0))
-        feeds = [feed for feed in session.feeds.active if feed.stage == "train" and isinstance(feed.sampler, Sized)]
-        whole = stream and feeds and all(stream.budget.steps >= len(feed.sampler) for feed in feeds)
+        feeds = [feed for feed in session.feeds.active if feed.stage == "train"]
+        whole = stream and feeds and all(stream.budget.steps >= feed.length for feed in feeds)
         if self._epochs_counted or stream is None or not whole or session.trainer.world_size > 1:
             return
         self._epochs_counted = True

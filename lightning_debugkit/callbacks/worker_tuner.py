@@ -10,6 +10,7 @@ import torch
 from packaging.version import Version
 
 from lightning_debugkit.callbacks.base import TITLES, Codes, Folder, KitCallback, guarded
+from lightning_debugkit.compat.lightning import reloads_loaders
 from lightning_debugkit.config import RunConfig, WorkersConfig
 from lightning_debugkit.findings import DebugKitError, Finding
 from lightning_debugkit.loaders.feed import Feed
@@ -82,7 +83,7 @@ class WorkerTuner(KitCallback):
 
     def _check_pinned_persistence(self, feed: Feed) -> None:
         if feed.setting.persistent and feed.setting.pin:
-            if self.session.trainer.reload_dataloaders_every_n_epochs:
+            if reloads_loaders(self.session.trainer):
                 self.session.report(workers.risks_connection_reset(feed.name, "when loaders are reloaded"))
             elif Version(torch.__version__).release < (2, 13):
                 self.session.report(workers.risks_connection_reset(feed.name, "with torch before 2.13"))
@@ -152,10 +153,10 @@ class _Host:
         return max(1 / batches, min(epochs, 1000))
 
     def report(self, finding: Finding) -> None:
-        if threads := finding.evidence.get("advised_threads"):
-            if self.config.tune == "apply" and threads < torch.get_num_threads():
-                self.set_threads(threads)
-                finding.notes.append(f"torch now uses {threads} threads for this run (workers.tune: apply)")
+        threads = finding.evidence.get("advised_threads")
+        if threads and self.config.tune == "apply" and threads < torch.get_num_threads():
+            self.set_threads(threads)
+            finding.notes.append(f"torch now uses {threads} threads for this run (workers.tune: apply)")
         self._session.report(finding)
 
     def stop(self, finding: Finding) -> None:

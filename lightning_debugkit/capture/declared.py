@@ -19,6 +19,7 @@ _HEAD_NAMES = ("head", "fc", "classifier", "lm_head", "score", "segmentation_hea
 
 def declared_by(owner: Any, name: str, kind: str = "data") -> Declared | None:
     for attribute in ("num_classes", "n_classes", "classes", "class_to_idx"):
+        value: Any
         try:
             # A property of a dataset may read all its data to count the classes.
             lazy = kind != "datamodule" and isinstance(getattr(type(owner), attribute, None), property)
@@ -29,7 +30,7 @@ def declared_by(owner: Any, name: str, kind: str = "data") -> Declared | None:
             value = set(value.values())
         count = (
             len(value)
-            if isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1)
+            if isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "shape", None) != ()
             else value
         )
         if isinstance(count, numbers.Integral) and not isinstance(count, bool) and int(count) > 1:

@@ -145,9 +145,9 @@ class Owners:
             owners = self._maps[parent]
             if owners is None or node.shape[: owners.ndim] != owners.shape:
                 continue
-            dims = kwargs.get("dim", args[1] if len(args) > 1 else None)
-            reduced = len(node.shape) < len(parent.shape) and isinstance(dims, int | list | tuple)
-            along_batch = reduced and owners.ndim and 0 in ([dims] if isinstance(dims, int) else dims)
+            dims: Any = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, list | tuple) else []
+            along_batch = len(node.shape) < len(parent.shape) and owners.ndim and 0 in dims
             if not along_batch and not (name in _REORDERS and 0 < owners.ndim == len(parent.shape)):
                 return owners
         return None

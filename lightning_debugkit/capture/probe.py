@@ -150,7 +150,9 @@ class Probe(TorchFunctionMode):
             if finding.severity is not Severity.ERROR or finding.code in EXPLAINS_ORIGIN:
                 self.findings.append(finding)
                 continue
-            like = type(call.error) if call.error else IndexError if "out-of-range" in finding.code else RuntimeError
+            like: type = (
+                type(call.error) if call.error else IndexError if "out-of-range" in finding.code else RuntimeError
+            )
             raise error_like(like)(finding) from call.error
 
     def _run(self, check: registry.Check, call: Call) -> Finding | None:

@@ -61,7 +61,7 @@ def _backend(device: torch.device) -> Any:
 
 
 def _numpy_bytes() -> bytes | None:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if not isinstance(generator, np.random.MT19937):
         return None
     return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

@@ -47,8 +47,8 @@ def reference_page() -> str:
     blocks = [
         "# Codes",
         _GENERATED,
-        "An **error** is certain and stops the run. A **warning** is very probably a bug, and the run goes on. A **note** "
-        "is for the report only. A NaN or Inf that the run would survive is a warning with the same code. "
+        "An **error** is certain and stops the run. A **warning** is very probably a bug, and the run goes on. "
+        "A **note** is for the report only. A NaN or Inf that the run would survive is a warning with the same code. "
         "`debugkit explain CODE` prints an entry, and `ignore: [CODE]` silences it.",
     ]
     for family, members in built_in_codes().items():

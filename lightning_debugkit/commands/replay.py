@@ -65,7 +65,7 @@ def _up_to_fault(traceback: TracebackType | None, finding: Finding) -> Traceback
 
 
 def _line(finding: Finding) -> tuple[str, int] | None:
-    return finding.location and (finding.location.file, finding.location.line)
+    return (finding.location.file, finding.location.line) if finding.location else None
 
 
 def _stop_at(finding: Finding, run: Callable[[], Any]) -> TracebackType | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import multiprocessing.queues
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -127,7 +127,7 @@ class Workers(dataloader._MultiProcessingDataLoaderIter):
             raise
 
     @property
-    def processes(self) -> list[BaseProcess]:
+    def processes(self) -> Sequence[BaseProcess]:
         return self._workers
 
     @property

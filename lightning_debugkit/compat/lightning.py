@@ -24,7 +24,7 @@ with suppress(ImportError):
     PACKAGES.append(import_module("pytorch_lightning"))
 
 
-def classes(name: str) -> tuple[type, ...]:
+def classes(name: str) -> tuple[type[Any], ...]:
     """The class of this name from each Lightning package."""
     return tuple(getattr(package, name) for package in PACKAGES)
 
@@ -74,6 +74,10 @@ def hook_owner(module: Any, datamodule: Any, hook: str) -> Any:
 
 def datamodule_of(trainer: pl.Trainer) -> Any:
     return getattr(trainer, "datamodule", None)
+
+
+def reloads_loaders(trainer: Any) -> bool:
+    return bool(trainer.reload_dataloaders_every_n_epochs)
 
 
 def callbacks_of(trainer: pl.Trainer) -> list[Any]:

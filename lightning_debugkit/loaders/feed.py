@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections import deque
@@ -66,8 +67,6 @@ class Feed:
         self.waiting_since = 0.0
         self._wait, self._returned_at = 0.0, 0.0
         self._shadow = Shadow(loader, compat.GET_ITERATOR, self._new_pass)
-        reference = weakref.ref(self)
-        self.on_idle = lambda: (feed := reference()) and feed._idle()
 
     @property
     def users_setting(self) -> Setting:
@@ -76,6 +75,14 @@ class Feed:
     @property
     def setting(self) -> Setting:
         return self.users_setting if self.tuned is None else self.tuned
+
+    @property
+    def length(self) -> float:
+        """The batches in a whole pass; infinite where that is not known."""
+        try:
+            return len(self.sampler)
+        except TypeError:
+            return math.inf
 
     def waiting(self, current: Pass) -> Feed:
         """A context in which the run waits for this loader."""
@@ -132,7 +139,7 @@ class Feed:
         self.passes.add(current := Pass(self))
         return current
 
-    def _idle(self) -> None:
+    def on_idle(self) -> None:
         if self.waiter is not None:
             self.policy.idle(self.waiter, time.perf_counter() - self.waiting_since)
 

@@ -85,14 +85,15 @@ class Fetcher:
         return parcel
 
     def _load(self, indices: Any) -> Any:
-        dataset, inner = self._dataset, indices
+        dataset: Any = self._dataset
+        inner = indices
         if not self._batched:
             self._wanted = [indices]
             if self.announce:
                 self.announce(indices)
             return dataset[indices]
         # Subset has a __getitems__ that hides which sample fails, and that does no more than this.
-        while type(dataset) is Subset:
+        while dataset.__class__ is Subset:
             dataset, inner = dataset.dataset, [dataset.indices[index] for index in inner]
         if getattr(dataset, "__getitems__", None):
             if self.announce:

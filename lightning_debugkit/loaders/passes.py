@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -125,6 +125,9 @@ class Pass(compat.BaseIterator):
     def __len__(self) -> int:
         return len(self.indices)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __getstate__(self) -> dict[str, Any]:  # type: ignore[override]
         return {}
 
@@ -239,7 +242,7 @@ class Pass(compat.BaseIterator):
     def _take_over(self) -> None:
         feed = self.feed
         # Workers get no index that the loop would not have asked for, so the sampler ends in the same state.
-        last = min(len(self.indices) if isinstance(feed.sampler, Sized) else math.inf, feed.batch_limit())
+        last = min(feed.length, feed.batch_limit())
         spare = feed.take_spare_pool()
         if last - self.delivered < (1 if spare else 3):
             feed.spare_pool = spare

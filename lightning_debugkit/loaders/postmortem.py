@@ -61,7 +61,8 @@ def death_finding(feed: Feed, death: Death, kills_at_start: int) -> Finding:
 def stall_finding(current: Pass, seconds: float, main_thread: int) -> Finding:
     """Where the batch that the run waits for is stuck."""
     pool, loader = current.pool, current.feed.loader
-    worker, sample, seen = None, None, {}
+    worker = sample = None
+    seen: dict[str, Any] = {}
     if pool is None:
         if frame := sys._current_frames().get(main_thread):
             seen = stuck.whereabouts(frame) | {"lock": None}

@@ -224,9 +224,11 @@ class Supervisor(Policy):
         needs = self._needs
         if resources.lacks_descriptors(text):
             self._spare_files.release()
-            return resources.open_files_low(machine.open_files_limit(), needs and needs.files, text[:200])
+            return resources.open_files_low(machine.open_files_limit(), needs.files if needs else None, text[:200])
         if resources.lacks_shared_memory(text):
-            return resources.shared_memory_low(machine.shared_memory(), needs and needs.shared_memory, text[:200])
+            return resources.shared_memory_low(
+                machine.shared_memory(), needs.shared_memory if needs else None, text[:200]
+            )
         return None
 
     def _go_back(self, reason: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 from typing import Any, Protocol
@@ -143,12 +143,12 @@ class Tuner:
     def _objection(self, feed: Feed) -> str | None:
         mode = self._host.config.tune
         feed.exact = mode == "auto" and rng.is_seeded()
+        if mode == "auto" and feed.users_setting.workers and not feed.streaming:
+            return "you chose num_workers yourself; workers.tune: apply would change it"
         if reason := self.safety.objection(feed.loader, exact=feed.exact):
             return reason
         if mode == "advise" or feed.stage == "predict":
             return "workers.tune is 'advise'" if mode == "advise" else "prediction loaders are not changed"
-        if mode == "auto" and feed.users_setting.workers:
-            return "you chose num_workers yourself; workers.tune: apply would change it"
         return None
 
     def _apply(self, feed: Feed, setting: Setting, trial: _Trial, work: Workload, resources: Resources) -> None:
@@ -193,8 +193,7 @@ class Tuner:
 
     def _workload(self, feed: Feed, window: Window, parcel: Parcel) -> Workload:
         tensors = [tensor for _, tensor in leaves(parcel.batch)]
-        sized = not feed.streaming and isinstance(feed.sampler, Sized)
-        batches = min(len(feed.sampler) if sized else math.inf, feed.batch_limit(), 1e6)
+        batches = min(feed.length, feed.batch_limit(), 1e6)
         return Workload(
             load=window.load,
             load_cpu=min(window.load_cpu, window.load),

@@ -81,7 +81,7 @@ class Case:
             "rules": registry.user_rules(),
         }
         hooks = ("transfer_batch_to_device", "on_after_batch_transfer")
-        lighter = {"rules": []} | (
+        lighter: dict[str, Any] = {"rules": []} | (
             {} if any(compat.overrides(subject.datamodule, h) for h in hooks) else {"datamodule": None}
         )
         try:
@@ -149,6 +149,5 @@ def _plain_key(key: Any) -> Any:
 
 
 def _as_step(entry: dict[str, Any]) -> Step:
-    return Step(
-        **entry | {"sources": [Source(path, indices, None, stacked) for path, indices, stacked in entry["sources"]]}
-    )
+    entry["sources"] = [Source(path, indices, None, stacked) for path, indices, stacked in entry["sources"]]
+    return Step(**entry)

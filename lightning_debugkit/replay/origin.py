@@ -45,7 +45,7 @@ def _in_forward(tracer: Tracer, trail: Trail) -> Finding | None:
     site = user and user.event.site
     if leaf.node.root is not None:
         count = int(trail.leaf_elements.sum())
-        finding = rules.bad_input(path_name(leaf.node.root), _VALUES[kind], count, site and site.location)
+        finding = rules.bad_input(path_name(leaf.node.root), _VALUES[kind], count, site.location if site else None)
         finding.evidence["rows"] = tracer.observation.owners.rows(leaf.node, trail.leaf_elements)
         return _placed(finding, site)
     if held := leaf.node.held:
@@ -86,7 +86,7 @@ def _in_backward(tracer: Tracer, trail: Trail, link: Link) -> Finding:
     elif site is not None and not site.finite:
         masked = "its forward result is not finite either"
     where = f" in row {rows[0]}" if rows and not masked else ""
-    finding = rules.bad_gradient(event.backward or "", site and site.op, _VALUES[link.kind], where, masked)
+    finding = rules.bad_gradient(event.backward or "", site.op if site else None, _VALUES[link.kind], where, masked)
     if forward is not None and forward.location and site and forward.location != site.location:
         finding.notes.append(f"the bad forward value is from {forward.location}")
     finding.evidence |= {"rows": rows, "dtype": str(event.output.dtype).removeprefix("torch.")}

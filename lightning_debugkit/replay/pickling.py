@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Sized
 from contextlib import ExitStack, suppress
 from operator import getitem
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -19,11 +21,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_debugkit.compat import lightning as lightning_compat
 from lightning_debugkit.compat.torch import plain_state, uncompiled
-from lightning_debugkit.replay.stand_ins import DatasetStandIn, Sink
+from lightning_debugkit.replay.stand_ins import DatasetStandIn, Sink, trainer_facts
 from lightning_debugkit.replay.weights import HostValues, Substitutes
 
 _LEFT_OUT = (
-    *lightning_compat.classes("Trainer"),
     *(package.loggers.Logger for package in lightning_compat.PACKAGES),
     DataLoader,
     torch.optim.Optimizer,
@@ -45,6 +46,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "tensor", self._number(value)
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
             return "device", None
+        if isinstance(value, lightning_compat.classes("Trainer")):  # as a global of the user's script
+            return "trainer", trainer_facts(value) | {
+                "current_epoch": value.current_epoch,
+                "global_step": value.global_step,
+            }
         if isinstance(value, torch.Generator):
             return "generator", None
         if isinstance(value, Dataset) and not isinstance(value, nn.Module):
@@ -52,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return ("sink", None) if isinstance(value, _LEFT_OUT) else None
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, and with it the user's line
+            return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, type) and (plain := uncompiled(value)) is not value:
             return getitem, ([plain], 0)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
@@ -110,9 +118,13 @@ class _Unpickler(pickle.Unpickler):
             if detail not in self._tensors:
                 self._tensors[detail] = self._tensor(**self._entries[detail])
             return self._tensors[detail]
+        if kind == "trainer":
+            trainer = Sink()
+            vars(trainer).update(detail, loggers=[])
+            return trainer
         if kind == "dataset":
             return DatasetStandIn(**detail)
-        return {"device": lambda: torch.device("cpu"), "generator": torch.Generator, "sink": Sink}[kind]()
+        return torch.device("cpu") if kind == "device" else torch.Generator() if kind == "generator" else Sink()
 
     def _tensor(self, values: Tensor | None, parameter: bool, requires_grad: bool, **form: Any) -> Tensor:
         values = self._substitutes.get(**form, parameter=parameter) if values is None else values

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -174,7 +175,7 @@ class _Attempt:
         if self.trace:
             for parameter in subject.module.parameters():
                 if parameter.requires_grad and id(parameter) not in self._real_parameters:
-                    parameter.register_hook(lambda gradient, key=id(parameter): self._note_gradient(key, gradient))
+                    parameter.register_hook(partial(self._note_gradient, id(parameter)))
         with self._precision():
             return getattr(subject.module, STEP_METHODS[step.stage])(batch, *step.arguments)
 
@@ -200,13 +201,13 @@ class _Attempt:
                 compat.attach_trainer(layer, trainer)
                 vars(layer).update(
                     log=self._log,
-                    log_dict=lambda values, *_, **__: [self._log(*item) for item in values.items()],
+                    log_dict=self._log_dict,
                     manual_backward=self._backward,
                     optimizers=lambda use_pl_optimizer=True: optimizers[0] if len(optimizers) == 1 else optimizers,
                     print=Sink(),
                     clip_gradients=Sink(),
                 )
-        datamodule = subject.datamodule or Sink()
+        datamodule: Any = subject.datamodule or Sink()
         real, datamodule.trainer = datamodule.trainer, trainer
         try:
             yield
@@ -216,6 +217,10 @@ class _Attempt:
     def _log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
         if not self.step.training and "loss" in name.lower() and (loss := loss_of(value)) is not None:
             self._note_loss(loss)
+
+    def _log_dict(self, dictionary: dict[str, Any], *_: Any, **__: Any) -> None:
+        for name, value in dictionary.items():
+            self._log(name, value)
 
     def _operand(self, tensor: Tensor) -> Operand | None:
         recording, self.tracer.recording = self.tracer.recording, False

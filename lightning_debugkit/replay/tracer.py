@@ -124,6 +124,7 @@ class Tracer(compat.TorchDispatchMode):
         # With autograd on, this is a forward operation even inside backward: a checkpoint is being recomputed.
         running = None if torch.is_grad_enabled() else compat.backward_node()
         name = operation_name(func)
+        site: Site | None
         if running is None:
             site = self._forward_site(name, func, args, kwargs, result)
             site.finite = not bad

@@ -125,14 +125,14 @@ def _origin(outcome: Outcome, preferred: Collection[str]) -> Finding | None:
 
 
 def _could_assert(outcome: Outcome) -> bool:
-    call = outcome.probe and outcome.probe.failed
+    call = outcome.probe.failed if outcome.probe else None
     in_torch = call is not None and call.error is outcome.error
     scripted = "TorchScript" in str(outcome.error)
     return (in_torch or scripted) and bool(_ASSERTABLE.search(str(outcome.error)))
 
 
 def _has_learned_index(outcome: Outcome) -> bool:
-    call = outcome.probe and outcome.probe.failed
+    call = outcome.probe.failed if outcome.probe else None
     if not call:
         return False
     tensors = [tensor for _, tensor in call.tensors()]

@@ -96,7 +96,8 @@ class Report:
         if data["status"] not in STATUSES:
             raise ValueError(f"unknown status {data['status']!r}")
         findings = [Finding.from_dict(item) for item in data["findings"]]
-        return cls(**{name: data[name] for name in names} | {"findings": findings})
+        values: dict[str, Any] = {name: data[name] for name in names} | {"findings": findings}
+        return cls(**values)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:

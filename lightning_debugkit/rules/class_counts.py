@@ -44,26 +44,26 @@ class Declared(NamedTuple):
     """A number of classes that something other than the head states."""
 
     origin: str
-    count: int
+    classes: int
     kind: str
     """``option``, ``data``, ``subset`` (which may hold fewer classes than it states) or ``metric``."""
 
     def fits(self, width: int) -> bool:
-        if width == self.count or (width == 1 and self.count == 2):
+        if width == self.classes or (width == 1 and self.classes == 2):
             return True
         # One more is a background class or a CTC blank.
-        return self.kind != "option" and (width == self.count + 1 or (self.kind == "subset" and width < self.count))
+        return self.kind != "option" and (width == self.classes + 1 or (self.kind == "subset" and width < self.classes))
 
 
 def count_mismatch(declared: Declared, width: int, head: str | None, description: str | None) -> Finding:
     return CLASS_COUNT_MISMATCH.finding(
-        f"the head has {width} outputs, but {declared.origin} says {declared.count} classes",
-        f"give the head {declared.count} outputs, or correct {declared.origin}",
+        f"the head has {width} outputs, but {declared.origin} says {declared.classes} classes",
+        f"give the head {declared.classes} outputs, or correct {declared.origin}",
         severity="error" if declared.kind == "option" else None,
         module=head,
         notes=[description and f"head: {description}"],
         subject=declared.origin,
-        declared=declared.count,
+        declared=declared.classes,
         num_outputs=width,
     )
 

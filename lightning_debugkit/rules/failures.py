@@ -11,7 +11,7 @@ from lightning_debugkit.rules.registry import Code
 STEP_FAILED = Code(
     "step-failed",
     "error",
-    detects="An error that no rule explains but that reproduces, with its real message, line, layer and operand shapes.",
+    detects="An error that no rule explains but that reproduces, with its message, line, layer and operand shapes.",
     matters="A traceback does not say which batch it was, or what the operands looked like.",
     example="nn.Linear(64, 10)(torch.randn(8, 32))",
     fix="compare the operands with what this line expects",

@@ -122,7 +122,7 @@ def explain_labels(
     call: Call, labels: Tensor, values: list[int], width: int, ignored: int | None = None
 ) -> tuple[str | None, str]:
     """The likely story behind labels outside ``0..width-1``, and its fix."""
-    seen = call.context.labels_seen(labels) | Counter(dict.fromkeys(labels.unique().tolist(), 1))
+    seen = Counter(call.context.labels_seen(labels) | Counter(labels.unique().tolist()))
     if ignored is not None:
         del seen[ignored]
     low, high, worst = min(seen), max(seen), values[-1]

@@ -11,8 +11,8 @@ from lightning_debugkit.rules.resources import megabytes
 OUT_OF_MEMORY = Code(
     "out-of-memory",
     "error",
-    detects="An allocation that failed, with the batch's shapes against earlier ones, the size of parameters, gradients "
-    "and optimizer state, and the growth over steps.",
+    detects="An allocation that failed, with the batch's shapes against earlier ones, the size of parameters, "
+    "gradients and optimizer state, and the growth over steps.",
     matters="One oversized batch, a leak and a model that is too large all give the same message.",
     example="one sequence ten times as long as the others",
     fix="lower the batch size and use accumulate_grad_batches, mixed precision or activation checkpointing",

@@ -132,7 +132,7 @@ def python_targets() -> set[Any]:
 
 
 def user_rules() -> list[tuple[Any, str, Check]]:
-    """The rules that are not built in, for a replay elsewhere. A function's code cannot be sent, so its are left out."""
+    """The rules that are not built in, for a replay elsewhere. Those for Python functions cannot be sent."""
     entries = ((key, when, check) for (key, when), checks in _rules.items() for check in checks.values())
     return [
         item for item in entries if isinstance(item[0], str | type) and not item[2].__module__.startswith(__package__)

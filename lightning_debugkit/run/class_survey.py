@@ -46,8 +46,8 @@ class ClassSurvey:
         # If one metric fits, the others are for something else.
         self._metrics = {} if any(metric.fits(width) for metric in metrics.values()) else metrics
         widths = [output_width(layer) or 0 for layer in inventory.layers.values()]
-        for item in [*self._open, *self._metrics.values()]:
-            certain = self.head and item.kind != "metric" or (item.kind == "option" and not any(map(item.fits, widths)))
+        for item in list(self._open):
+            certain = self.head or (item.kind == "option" and not any(map(item.fits, widths)))
             if certain and not item.fits(width):
                 self._open.remove(item)
                 self._session.report(rules.count_mismatch(item, width, head, inventory.describe(head)))
@@ -81,11 +81,11 @@ class ClassSurvey:
         waiting, self._open, self._metrics = [*self._open, *idle], [], {}
         for item in waiting:
             if not any(map(item.fits, widths)) and (direct or item.kind == "option"):
-                width = min(direct or widths, key=lambda width, count=item.count: abs(width - count))  # type: ignore[misc]
+                width = min(direct or widths, key=lambda width, count=item.classes: abs(width - count))  # type: ignore[misc]
                 head = widths[width]
                 yield rules.count_mismatch(item, width, head, head and observation.describe(head))
 
     def _declare(self, item: Declared | None) -> None:
         if item is not None and item.origin not in self.counts:
-            self.counts[item.origin] = item.count
+            self.counts[item.origin] = item.classes
             self._open.append(item)

@@ -97,7 +97,12 @@ class Responder:
         stops = persists or (harmful and not can_skip and (config.action != "warn" or incident.asserted))
 
         names = self._bad_gradients(incident)
-        kind = (incident.loss is None, incident.asserted, incident.statistics, () if incident.scaled else tuple(names))
+        kind: tuple[Any, ...] = (
+            incident.loss is None,
+            incident.asserted,
+            incident.statistics,
+            () if incident.scaled else tuple(names),
+        )
         kind += (incident.suspect.batch is not None and origins.bad_input(incident.suspect) is not None,)
         self._occurrences[kind] += 1
         finding = self._known.get(kind)
@@ -213,7 +218,7 @@ class Responder:
             finding.notes.append(f"resume from the last good state with ckpt_path={str(path)!r}")
 
     def _wait_for_peers(self) -> None:
-        """The launcher kills all ranks when one exits. Give the one at fault the time to say so, without a collective."""
+        """The launcher kills all ranks when one exits. Let the one at fault speak first, without a collective."""
         collector = self._session.collector
         collector.state["diagnosed"] = True
         self._session.save()

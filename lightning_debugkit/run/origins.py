@@ -12,10 +12,10 @@ from torch import Tensor
 
 from lightning_debugkit.capture import vitals
 from lightning_debugkit.capture.inventory import plain_name
+from lightning_debugkit.capture.lineage import Node
 from lightning_debugkit.capture.owners import Owners
 from lightning_debugkit.capture.steps import Step
 from lightning_debugkit.capture.trees import leaves, path_name
-from lightning_debugkit.capture.lineage import Node
 from lightning_debugkit.compat.torch import is_plain
 from lightning_debugkit.findings import Finding
 from lightning_debugkit.replay.verdict import Verdict, explain_nonfinite

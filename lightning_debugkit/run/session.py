@@ -218,7 +218,7 @@ class Session:
             if self.trainer.is_global_zero or status == "failed":
                 report = self.collector.report()
                 level = {"error": "ERROR", "warning": "WARNING"}.get(
-                    report.worst and report.worst.severity or "", "INFO"
+                    (report.worst and report.worst.severity) or "", "INFO"
                 )
                 console.log(level, console.summary(report), self.trainer.progress_bar_callback)
         finally:

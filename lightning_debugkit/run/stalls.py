@@ -13,7 +13,11 @@ from lightning_debugkit.report import store
 from lightning_debugkit.rules import ranks as rules
 from lightning_debugkit.run.session import Session
 
-_PATIENT_PLACES = ("torch/_dynamo/convert_frame", "torch/_inductor/", "torch/_functorch/_aot_autograd/graph_compile")
+_PATIENT_PLACES: tuple[str, ...] = (
+    "torch/_dynamo/convert_frame",
+    "torch/_inductor/",
+    "torch/_functorch/_aot_autograd/graph_compile",
+)
 _PATIENT_PLACES += ("/triton/", "/bdb.py", "/pdb.py", "pydevd", "lightning_debugkit/replay/")
 _FIRST_STEPS_FACTOR = 5
 

@@ -222,7 +222,7 @@ def test_running_out_of_file_descriptors():
 
 def test_a_batch_that_cannot_be_sent_does_not_hang():
     train = DataLoader(Items(), batch_size=4, num_workers=1, collate_fn=lambda samples: lambda: samples)
-    with pytest.raises(RuntimeError, match="could not send its batch.*pickle"):
+    with pytest.raises(RuntimeError, match=r"could not send its batch.*pickle"):
         fit(Recording(), train)
 
 

@@ -82,7 +82,7 @@ def poisson(z, i):
 
 
 def masked_scatter(z, i):
-    return z[:, 0].masked_scatter(i > 2, z[:2, 1]).mean()
+    return z.detach()[:, 0].masked_scatter(i > 2, z.detach()[:3, 1]).mean() + z.mean()
 
 
 CODES = {

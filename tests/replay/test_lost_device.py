@@ -75,7 +75,7 @@ def test_a_bad_label_is_stopped_before_the_kernel():
 @in_own_process
 def test_a_late_error_is_the_first_one_and_the_device_is_left_alone():
     kit, model = replay_only(), Model()
-    run = trainer(OnExceptionCheckpoint("."), kit, **sim(lag=200))
+    run = trainer(OnExceptionCheckpoint("."), kit, enable_checkpointing=True, **sim(lag=200))
     with pytest.raises(RuntimeError, match="device-side assert") as caught:
         run.fit(model, faulty_loader(shuffle=False))
     finding = kit.report.worst
@@ -116,6 +116,7 @@ class Demanding(pl.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.old = nn.utils.weight_norm(nn.Linear(8, 8))
+        self.old.weight = self.old.weight.detach()  # or the simulated device cannot move the layer
         self.new = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
         self.first, self.tied, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)
         self.tied.weight = self.first.weight
@@ -307,7 +308,7 @@ def test_an_unguarded_script_is_not_run_again():
         from tests import simdevice
         from tests.replay.scenarios import faulty_loader, replay_only
         open("ran", "a").write("x")
-        SCALE = torch.ones(4, device="sim:0")
+        SCALE = torch.ones(4).to("sim:0")
 
         class Net(pl.LightningModule):
             def __init__(self):
@@ -320,7 +321,7 @@ def test_an_unguarded_script_is_not_run_again():
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
 
-        trainer = pl.Trainer(callbacks=[replay_only()], max_epochs=1, enable_checkpointing=False, **simdevice.trainer_args())
+        trainer = pl.Trainer(callbacks=[replay_only()], max_epochs=1, **simdevice.trainer_args())
         trainer.fit(Net(), faulty_loader())
         """
     )
