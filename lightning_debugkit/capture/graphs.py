@@ -31,7 +31,7 @@ def kept_graphs(module: nn.Module, callbacks: Iterable[Any]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for name, value in holders:
         tensors = list(_with_graph(value, 0))
-        if count := len(tensors) if len(tensors) > 4 else sum(map(_chain_length, tensors)):
+        if count := len(tensors) + max(map(_chain_length, tensors[:4]), default=0):
             counts[name] = count
     return counts
 

@@ -70,7 +70,7 @@ class Stream:
             self._compare_layout(step.leaves, reasons)
         if self.fields:
             self._scan(step, reasons)
-        if step.batch_idx == 0 and budget.probes < _FIRST_STEPS + budget.steps / 400:
+        if step.batch_idx == 0 and budget.probes < _FIRST_STEPS + budget.steps // 400:
             reasons["new epoch"] = False  # a step may do other things in a later epoch
         probe = budget.probes < _FIRST_STEPS or (bool(reasons) and budget.grants(reasons))
         budget.probes += probe

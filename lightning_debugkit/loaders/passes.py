@@ -202,7 +202,7 @@ class Pass(compat.BaseIterator):
                 feed.policy.workers_failed(self, error)
                 raise
         self.indices.stop_at = math.inf
-        local = self._local or self._in_process()
+        local = self._in_process() if self._local is None else self._local
         with feed.policy.loading_here(self):
             return local.take()  # type: ignore[no-any-return]
 

@@ -187,6 +187,7 @@ def test_a_generator_on_the_dataset(hook, options, between):
     rng = np.random.RandomState(0) if hook is reseed_for_each_sample else np.random.default_rng(0)
     report = fit(Recording(), DataLoader(Items(32, hook=hook, rng=rng), batch_size=4, **options), max_epochs=2)
     messages = [finding.message for finding in report.findings]
+    assert alarms(report) == ["duplicate-augmentation"] * bool(between)
     assert messages == [f"dataset.rng gives the same draws in every {between}"] * bool(between)
 
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+TRIAL_VENV := .venv-trial
+
+.PHONY: demo test test-gpu lint bench trial docs
+
+# torch goes in first, so that no other package picks a version for it.
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The trial needs torchvision, and so a torch that matches it: it has an environment of its own.
+$(TRIAL_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(TRIAL_VENV)
+	$(TRIAL_VENV)/bin/pip install --quiet --editable ".[trial]" pytest pytest-timeout
+	touch $@
+
+demo: $(VENV)/.ready
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.ready
+	$(BIN)/pytest -q -n 2
+
+test-gpu: $(VENV)/.ready
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch finds no CUDA device')"
+	$(BIN)/pytest -q -m gpu
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.budgets
+	$(BIN)/python -m benchmarks.loaders
+
+trial: $(TRIAL_VENV)/.ready
+	$(TRIAL_VENV)/bin/pytest -q trial
+
+docs: $(VENV)/.ready
+	$(BIN)/python -c "from lightning_debugkit.commands.explain import *; print(reference_page(), end='')" > docs/codes.md
+	$(BIN)/python -c "from lightning_debugkit.commands.explain import *; print(error_index_page(), end='')" > docs/errors.md

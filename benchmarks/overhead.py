@@ -1,0 +1,108 @@
+"""Mean step time with DebugKit and with the alternatives, as a ratio to bare Lightning.
+
+Each variant is one long fit in a process of its own. The processes take turns on one core, a few steps at a time, so
+that a change in the machine's speed hits them all alike. A second bare run shows what noise is left.
+
+    python -m benchmarks.overhead [WORKLOAD...]
+"""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import tempfile
+import time
+
+import lightning.pytorch as pl
+import torch
+
+from benchmarks import workloads
+from lightning_debugkit import DebugKit
+
+# Steps in all, and in each turn.
+WORKLOADS = {"mlp": (6000, 40), "cnn": (800, 4), "transformer": (800, 4), "resnet18": (60, 1), "gpt2": (60, 1)}
+VARIANTS = ["bare", "bare again", "DebugKit()", "hand-written", "DebugUnderflowOverflow", "detect_anomaly"]
+
+
+class HandWritten(pl.Callback):
+    def on_before_backward(self, trainer, pl_module, loss):
+        if not torch.isfinite(loss):
+            raise ValueError("the loss is not finite")
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        for name, parameter in pl_module.named_parameters():
+            if parameter.grad is not None and not torch.isfinite(parameter.grad).all():
+                raise ValueError(f"the gradient of {name} is not finite")
+
+
+def run(workload, variant, turns, position, results):
+    workloads.silence()
+    if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    torch.manual_seed(0)
+    task, loader = getattr(workloads, workload)()
+    steps, turn = WORKLOADS[workload]
+    mine, following = turns[position], turns[(position + 1) % len(turns)]
+
+    def take_turn():
+        mine.acquire()
+        results[position] -= time.perf_counter()
+
+    def end_turn():
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        results[position] += time.perf_counter()
+        following.release()
+
+    def after_step(*_):
+        if task.global_step % turn == 0:
+            end_turn()
+            take_turn()
+
+    def start():
+        turns.ready.wait()
+        take_turn()
+
+    task.on_train_start, task.on_train_batch_end, task.on_train_end = start, after_step, end_turn
+    if variant == "DebugUnderflowOverflow":
+        from transformers.debug_utils import DebugUnderflowOverflow
+
+        DebugUnderflowOverflow(task.net)
+    with tempfile.TemporaryDirectory() as folder:
+        callbacks = {"DebugKit()": [DebugKit(report_dir=folder)], "hand-written": [HandWritten()]}.get(variant, [])
+        options = {"max_steps": steps, "devices": 1, "detect_anomaly": variant == "detect_anomaly", **workloads.QUIET}
+        pl.Trainer(callbacks=callbacks, **options).fit(task, loader)
+
+
+class Turns(list):
+    """A semaphore for each variant, and the barrier at which they all start."""
+
+    def __init__(self, context, count):
+        super().__init__(context.Semaphore(int(position == 0)) for position in range(count))
+        self.ready = context.Barrier(count)
+
+
+def measure(workload):
+    variants = VARIANTS if WORKLOADS[workload][1] > 1 else VARIANTS[:3]
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" and not torch.version.cuda else "spawn")
+    turns, results = Turns(context, len(variants)), context.RawArray("d", len(variants))
+    processes = [
+        context.Process(target=run, args=(workload, name, turns, i, results)) for i, name in enumerate(variants)
+    ]
+    for process in processes:
+        process.start()
+    multiprocessing.connection.wait([process.sentinel for process in processes])
+    for process in processes:
+        process.join(60)
+        process.kill()
+    if any(process.exitcode for process in processes):
+        raise SystemExit(f"a run of {workload} failed")
+    ratios = [f"{seconds / results[0]:.3f}" for seconds in results[1:]] + ["not run"] * (len(VARIANTS) - len(variants))
+    return [workload, f"{1e3 * results[0] / WORKLOADS[workload][0]:.1f} ms", *ratios]
+
+
+if __name__ == "__main__":
+    print(f"torch {torch.__version__} on {'CUDA' if torch.cuda.is_available() else 'the CPU, one thread'}\n")
+    print("| workload |", " | ".join(VARIANTS), "|\n|" + "---|" * (len(VARIANTS) + 1))
+    for name in sys.argv[1:] or WORKLOADS:
+        print("|", " | ".join(measure(name)), "|", flush=True)

@@ -1,0 +1,35 @@
+# Every option at its default. Delete what you do not change.
+# Use it with DebugKit.from_yaml("configs/default.yaml"), or DEBUGKIT=configs/default.yaml python train.py
+# Each of the five sections also takes a plain true or false.
+
+checks:                     # labels, targets and indices
+  num_classes: null         # a head of another width is an error
+  head: null                # the output layer's name, as in named_modules()
+
+nonfinite:                  # NaN and Inf
+  action: raise             # raise, skip or warn
+  every_n_steps: 1          # above 1 saves device reads, but no longer protects the weights
+  max_consecutive: 25       # stop after this many bad steps in a row
+  save_checkpoint: true     # save the last good state before stopping
+
+replay:                     # the rerun after a failure
+  timeout_seconds: 120
+  max_host_memory_mb: null  # per node; null is a tenth of the free memory
+  save: true                # a capsule holds training data
+  keep_batches: 16
+  max_capsules: 5
+  max_capsule_mb: 2048
+
+workers:                    # loaders
+  tune: auto                # auto, apply or advise
+  stall_seconds: 120
+  on_failure: report        # report or recover
+  max_workers: 32
+
+environment:                # devices, versions, memory and ranks
+  stall_seconds: null       # null is workers.stall_seconds
+
+ignore: []                  # codes to silence
+strict: false               # warnings raise too
+report_dir: null            # null is a new folder under debugkit/ in the Trainer's log directory
+show_samples: false         # reports get shared

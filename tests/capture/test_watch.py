@@ -1,0 +1,78 @@
+"""How rarely steps are probed, and that a fault still gets its probe."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_debugkit import BatchCheck
+from lightning_debugkit.capture.steps import History, Step
+from lightning_debugkit.capture.trees import leaves
+from tests.helpers import Model, fit, loader, stopped
+
+STEPS = 2500
+
+
+def language_step(self, batch):
+    steps.append(bool(torch.overrides._get_current_function_mode_stack()))
+    self.net(batch["tokens"] % 7)
+    return F.cross_entropy(self.wide.expand(4, -1), batch["labels"] - 1)
+
+
+steps = []
+
+
+def hard_batches(bad_at=None):
+    """Ever-growing ids, a large vocabulary and varying lengths at once."""
+    for step in range(STEPS):
+        labels = torch.randint(1, 5001, (4,))
+        labels[0] = 5001 if step == bad_at else labels[0]
+        length = int(torch.randint(2, 400, ()))
+        yield {"id": torch.arange(4) + 4 * step, "tokens": torch.randint(50_000, (4, length)), "labels": labels}
+
+
+def test_under_one_percent_of_steps_are_probed_and_the_fault_is_among_them():
+    steps.clear()
+    model = Model(language_step, nn.Embedding(7, 1), wide=nn.Parameter(torch.zeros(5000)))
+    finding = stopped(model, DataLoader(list(hard_batches(STEPS - 1)), batch_size=None), kit=BatchCheck())
+    assert finding.batch_idx == STEPS - 1
+    assert 2 < sum(steps) < STEPS / 100
+
+
+def test_steady_batches_are_probed_twice():
+    report = fit(Model(), max_epochs=5, kit=BatchCheck())
+    assert report.checked["labels, targets and indices (train)"] == "40 batches watched; 2 were probed"
+
+
+@pytest.mark.parametrize(("workers", "extent"), [(1, 1), (0, 64)])
+def test_masks_too_large_to_scan_inline(workers, extent):
+    """Workers scan them in full. Without workers a sample of the pixels is looked at, which finds a region."""
+    masks = torch.zeros(7, 1100, 1024, dtype=torch.long)
+    masks[6, 500 : 500 + extent, 77 : 77 + extent] = 2
+    model = Model(
+        lambda self, batch: F.cross_entropy(self.net.bias.view(1, 2, 1, 1).expand(1, 2, 1100, 1024), batch[0]),
+        nn.Linear(1, 2),
+    )
+    assert stopped(model, loader(masks, batch_size=1, num_workers=workers)).samples == [6]
+
+
+def keep(history, tensor):
+    step = Step(leaves=leaves([tensor]))
+    history.keep(step, [tensor])
+    return step
+
+
+def test_history_copies_small_batches_holds_four_large_ones_and_keeps_its_cap():
+    history = History()
+    history.length, history.max_bytes = 16, 2**30
+    small, large = torch.zeros(10), torch.zeros(3 * 2**20)
+    step = keep(history, small)
+    small += 1
+    assert step.batch[0].sum() == 0
+    assert all(keep(history, large).batch[0] is large for _ in range(6))
+    assert len(history.steps) == 4
+    history.max_bytes = 100
+    for _ in range(20):
+        keep(history, small)
+    assert len(history.steps) == 2

@@ -1,0 +1,172 @@
+"""Two real processes over gloo on loopback."""
+
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from lightning_debugkit import Report
+from tests.helpers import alarms, only, run_script
+
+SCRIPT = """
+import json, os, signal, sys, time
+import lightning.pytorch as pl, torch, torch.nn.functional as F
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+from lightning_debugkit import DebugKit
+from tests.helpers import Model, data, loader, mlp, trainer
+
+fault, strategy = sys.argv[1:3]
+
+class Net(Model):
+    def __init__(self):
+        super().__init__(None, mlp(norm=True), torch.optim.Adam)
+        if fault == "unused":
+            self.spare = torch.nn.Linear(2, 2)
+
+    def configure_model(self):
+        if fault == "sharded":
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+            fully_shard(self.net, mesh=init_device_mesh("cpu", (2,)))
+
+    def train_dataloader(self):
+        x, y = data(256)
+        if fault == "label":
+            y[201] = 4
+        if fault in ("nan", "skip", "collective", "sharded"):
+            x[201] = torch.nan
+        if fault == "uneven":
+            return loader(x[: 64 + 16 * self.global_rank], y[: 64 + 16 * self.global_rank])
+        if fault == "tuned":
+            from tests.loaders.datasets import Items
+            return DataLoader(Items(400, 0.01), 4)
+        return loader(x, y)
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        loss = F.cross_entropy(logits.softmax(1) if fault == "tuned" else logits, batch[1])
+        if fault == "collective":
+            self.all_gather(loss.detach())
+        if batch_idx == 6 and self.global_rank == 1:
+            if fault == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "stuck":
+                self.log("only_here", loss, sync_dist=True)
+            if fault == "detached":
+                return torch.tensor(0.0, requires_grad=True)
+        return loss
+
+    def on_train_end(self):
+        open(f"weights-{self.global_rank}", "w").write(str([p.tolist() for p in self.parameters()]))
+
+def unsharded():
+    # A strategy that leaves the model to FSDP.
+    made = DDPStrategy()
+    made.configure_ddp = lambda: None
+    return made
+
+if __name__ == "__main__":
+    from datetime import timedelta
+    options = {"nonfinite": {"action": "skip"}} if fault == "skip" else {}
+    if fault == "stuck":
+        options = {"workers": {"stall_seconds": 3}}
+    if fault in ("stuck", "detached", "uneven"):
+        strategy = DDPStrategy(timeout=timedelta(seconds=15))
+    kit = DebugKit(report_dir="out", ignore=["thread-oversubscription"], **options)
+    run = trainer(kit, accelerator="cpu", devices=2, strategy=unsharded() if fault == "sharded" else strategy,
+                  use_distributed_sampler=fault != "uneven", enable_checkpointing=fault == "nan")
+    try:
+        run.fit(model := Net())
+        if fault == "skip" and strategy == "ddp_spawn":
+            run.test(model, loader())
+    finally:
+        if run.global_rank == 0:
+            open("parent.json", "w").write(kit.report.to_json())
+"""
+
+
+def launch(fault, how="ddp"):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    launcher, strategy = (torchrun, "ddp") if how == "torchrun" else ((), how)
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    status, output = run_script(SCRIPT, fault, strategy, launcher=launcher, **environment)
+    return status, output, Report.load("out")
+
+
+def in_parent():
+    return Report.from_dict(json.loads(Path("parent.json").read_text()))
+
+
+@pytest.mark.parametrize("how", ["ddp", "ddp_spawn", "torchrun"])
+def test_a_bad_label_on_rank_one_is_the_only_cause(how):
+    status, output, report = launch("label", how)
+    assert (status != 0, report.status, alarms(report)) == (True, "failed", ["label-out-of-range"]), output
+    assert (report.worst.rank, report.worst.samples, report.error["rank"]) == (1, [201], 1)
+    assert "rank 1" in Path("out/report.html").read_text()
+    if how == "ddp_spawn":
+        assert in_parent().worst.samples == [201]
+
+
+@pytest.mark.parametrize("how", ["ddp", "ddp_spawn"])
+def test_a_nan_on_one_rank_stops_all_and_names_it(how):
+    status, output, report = launch("nan", how)
+    assert (status != 0, alarms(report)) == (True, ["nonfinite-input"]), output
+    assert (report.worst.rank, report.worst.samples, report.capsules) == (1, [201], ["capsule-rank1-1"])
+    assert Path(report.worst.evidence["checkpoint"]).exists()
+
+
+def test_skipping_keeps_the_ranks_equal_and_test_adds_to_the_report():
+    status, output, report = launch("skip", "ddp_spawn")
+    assert (status, report.status, alarms(report)) == (0, "finished", ["nonfinite-input"]), output
+    assert Path("weights-0").read_text() == Path("weights-1").read_text()
+    assert "nan" not in Path("weights-0").read_text()
+    assert any("(test)" in what for what in in_parent().checked)
+    assert alarms(in_parent()) == ["nonfinite-input"]
+
+
+def test_a_rerun_gives_up_at_a_collective():
+    status, output, report = launch("collective")
+    assert (status != 0, report.worst.rank, "collective" in str(report.worst)) == (True, 1, True), output
+
+
+def test_sharded_weights():
+    status, output, report = launch("sharded")
+    assert (status != 0, "nonfinite-input" in alarms(report), report.capsules) == (True, True, []), output
+    assert "sharded" in report.not_checked["replay after a failure"]
+
+
+def test_tuning_and_identical_findings_are_folded():
+    status, output, report = launch("tuned")
+    assert (status, only(report, "wrong-activation").evidence["seen_on_ranks"]) == (0, [0, 1]), output
+    assert "changed num_workers=0" in report.loaders[0]["decisions"][0]
+
+
+def test_a_killed_rank():
+    status, output, report = launch("killed", "ddp_spawn")
+    assert (status != 0, report.status, "SIGKILL" in report.error["message"]) == (True, "failed", True), output
+
+
+def test_a_rank_stuck_in_a_collective_is_named_before_the_timeout():
+    _, output, report = launch("stuck")
+    finding = only(report, "run-stalled")
+    assert (finding.rank, finding.step, list(finding.evidence["ranks"])) == (1, 6, ["0", "1"]), output
+    assert "only_here" in finding.excerpt[finding.location.line]
+
+
+def test_ranks_with_different_batch_counts():
+    assert "rank 0 has 8, rank 1 has 10" in only(launch("uneven")[2], "ranks-out-of-step").message
+
+
+def test_a_loss_that_touches_no_parameter():
+    finding = only(launch("detached")[2], "ranks-out-of-step")
+    assert (finding.rank, finding.batch_idx) == (1, 6)
+
+
+def test_unused_parameters_that_ddp_fails_on():
+    finding = only(launch("unused")[2], "unused-parameters")
+    assert (finding.severity, finding.evidence["parameters"]) == ("error", ["spare.weight", "spare.bias"])

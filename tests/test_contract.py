@@ -1,0 +1,242 @@
+"""What every callback promises, alone and together."""
+
+import copy
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import zipfile
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+
+import lightning_debugkit
+from lightning_debugkit import BatchCheck, Code, DebugKit, DebugKitError, NonFiniteWatch, Report, rule
+from lightning_debugkit.callbacks.base import KitCallback
+from lightning_debugkit.rules import registry
+from tests.helpers import QUIET, ROOT, Model, alarms, data, fit, line_of, loader, mlp, only, stopped, trainer
+
+PUBLIC = [getattr(lightning_debugkit, name) for name in lightning_debugkit.__all__]
+CALLBACKS = [item for item in PUBLIC if isinstance(item, type) and issubclass(item, KitCallback)]
+
+
+def softmax_step(self, batch):
+    return F.cross_entropy(self.net(batch[0]).softmax(1), batch[1])
+
+
+def footprint(run, model, train):
+    owners = (run.strategy, run.precision_plugin, train, *model.modules())
+    shadows = [name for owner in (run, *owners) for name, value in vars(owner).items() if "Shadow" in str(type(value))]
+    threads = [thread.name for thread in threading.enumerate() if "debugkit" in thread.name]
+    hooks = [optimizer._optimizer_step_pre_hooks for optimizer in run.optimizers if optimizer._optimizer_step_pre_hooks]
+    patched = torch.multinomial, torch._dynamo.eval_frame._maybe_set_eval_frame, signal.getsignal(signal.SIGALRM)
+    return shadows, threads, hooks, patched, torch.overrides._get_current_function_mode_stack(), sys.getprofile()
+
+
+@pytest.mark.parametrize("kind", CALLBACKS)
+def test_it_pickles_and_survives_two_fits_and_a_resume(kind):
+    class Pickling(pl.Callback):
+        def on_train_start(self, *_):
+            assert len(pickle.dumps(callback)) < 5000
+
+    callback = pickle.loads(pickle.dumps(kind()))
+    run = trainer(callback, Pickling())
+    run.fit(Model(), loader(), loader())
+    run.save_checkpoint("one.ckpt")
+    first = callback.report
+    run = trainer(callback := copy.deepcopy(callback), max_epochs=2)
+    run.fit(Model(), loader(), ckpt_path="one.ckpt")
+    run.fit_loop.max_epochs = 3
+    run.fit(Model(), loader())
+    assert (first.status, callback.report.status, run.global_step) == ("finished", "finished", 24)
+    assert len(list(Path().rglob("report.json"))) == 3
+    assert b"debugkit" not in Path("one.ckpt").read_bytes().lower()
+
+
+@pytest.mark.parametrize("kind", CALLBACKS)
+@pytest.mark.parametrize("step", [softmax_step, lambda self, batch: self.net(batch[0]).view(7)])
+def test_it_leaves_no_trace(kind, step):
+    run, model, train = trainer(callback := kind()), Model(step), loader()
+    before = footprint(run, model, train)
+    try:
+        run.fit(model, train)
+    except RuntimeError:
+        assert callback.report.status == "failed"
+    assert footprint(run, model, train) == before
+    assert "session" not in vars(callback)
+
+
+@pytest.mark.parametrize("off", ["checks", "nonfinite", "replay", "workers", "environment"])
+def test_each_part_can_be_off_and_the_report_says_so(off):
+    assert list(fit(Model(), kit=DebugKit(**{off: False})).not_checked.values()) == ["it is switched off"]
+
+
+def test_callbacks_side_by_side_share_one_report():
+    x, y = data()
+    x[50] = torch.nan
+    first, second = BatchCheck(), NonFiniteWatch(action="skip", report_dir="out")
+    trainer(first, second).fit(Model(softmax_step), loader(x, y))
+    assert alarms(first.report) == alarms(second.report) == alarms(Report.load("out"))
+    assert alarms(first.report) == ["wrong-activation", "nonfinite-input"]
+
+
+def test_pytorch_lightning():
+    import pytorch_lightning as legacy
+
+    class Legacy(legacy.LightningModule):
+        training_step, configure_optimizers = Model.training_step, Model.configure_optimizers
+        step, make_optimizer = staticmethod(softmax_step), staticmethod(torch.optim.Adam)
+
+    x, y = data()
+    x[50], model = torch.nan, Legacy()
+    model.net = mlp()
+    with pytest.raises(DebugKitError):
+        legacy.Trainer(callbacks=(kit := DebugKit()), accelerator="cpu", max_epochs=1, **QUIET).fit(model, loader(x, y))
+    assert (alarms(kit.report), kit.report.worst.samples) == (["nonfinite-input", "wrong-activation"], [50])
+
+
+def test_the_tuners_trials_may_diverge():
+    class Tunable(Model):
+        lr, batch_size = 0.01, 2
+
+        def train_dataloader(self):
+            return loader(batch_size=self.batch_size)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=self.lr)
+
+    model = Tunable(lambda self, batch: F.mse_loss(self.net(batch[0]), batch[0]), mlp(8))
+    run = trainer(kit := DebugKit(), limit_val_batches=0)
+    Tuner(run).lr_find(model, max_lr=1e9, num_training=30, early_stop_threshold=None, update_attr=False)
+    Tuner(run).scale_batch_size(model, max_trials=2)
+    run.fit(model)
+    assert (kit.report.status, alarms(kit.report)) == ("finished", [])
+    assert any("optimizer steps" in how for how in kit.report.checked.values())
+
+
+def test_ignore_and_strict():
+    assert alarms(fit(Model(softmax_step), kit=DebugKit(ignore=["wrong-activation"], strict=True))) == []
+    assert stopped(Model(softmax_step), kit=DebugKit(strict=True)).code == "wrong-activation"
+    x, y = data()
+    with pytest.raises(IndexError) as caught:
+        fit(Model(), loader(x, y + 1), kit=DebugKit(ignore=["label-out-of-range"]))
+    assert not isinstance(caught.value, DebugKitError)
+
+
+def test_the_error_pickles():
+    x, y = data()
+    with pytest.raises(RuntimeError) as caught:
+        fit(Model(), loader(x, y + 1))
+    assert pickle.loads(pickle.dumps(caught.value)).finding == caught.value.finding
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "capture.watch.Stream.wants_probe",
+        "run.updates.UpdateWatch.read",
+        "loaders.tuner.Tuner.observe",
+        "capture.lineage.Lineage.record",
+        "capture.steps.History.keep",
+    ],
+)
+def test_a_bug_in_debugkit_costs_one_check_and_not_the_run(broken, monkeypatch):
+    monkeypatch.delenv("DEBUGKIT_RAISE_INTERNAL")
+    monkeypatch.setattr(f"lightning_debugkit.{broken}", lambda *_, **__: 1 / 0)
+    report = fit(Model())
+    assert (report.status, only(report, "internal-error").count, bool(report.not_checked)) == ("finished", 1, True)
+
+
+def test_a_failure_before_setup_still_gets_a_report(log):
+    class Broken(pl.LightningDataModule):
+        def setup(self, stage):
+            raise FileNotFoundError("no data")
+
+    with pytest.raises(FileNotFoundError):
+        trainer(kit := DebugKit()).fit(Model(), Broken())
+    assert json.loads((kit.report.directory / "report.json").read_text())["status"] == "failed"
+    assert "FileNotFoundError: no data" in log[-1]
+
+
+def test_sigterm_is_lightnings_to_handle(log):
+    class Terminated(Model):
+        def on_train_batch_end(self, *_):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        with pytest.raises(SystemExit):
+            fit(Terminated(), kit=(kit := DebugKit()))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert (kit.report.status, log[-1].startswith("DebugKit: run interrupted")) == ("interrupted", True)
+
+
+def dice_loss(probabilities, mask, smooth=1.0):
+    return 1 - (2 * (probabilities * mask).sum() + smooth) / (probabilities.sum() + mask.sum() + smooth).abs()
+
+
+class Dice(nn.Module):
+    def forward(self, probabilities, mask):
+        return 1 - (probabilities * mask).mean()
+
+
+@pytest.fixture
+def register():
+    checks = []
+    yield lambda target, check: checks.append(rule(target)(check))
+    for check in checks:
+        registry.forget(check)
+
+
+@pytest.mark.parametrize("target", [dice_loss, Dice, torch.lerp])
+def test_a_users_rule_for_a_function_a_module_or_an_operation(target, register):
+    def needs_probabilities(call):
+        if (negative := call[0] < 0).any():
+            code = Code("dice-on-logits", "error")
+            return call.finding(code, f"{call.name} got negative values", "apply a sigmoid", at=(call[0], negative))
+
+    def step(self, batch):
+        scores = self.net(batch[0]).sigmoid() * batch[1][:, None]
+        return (torch.lerp(scores, scores, 0.5) if target is torch.lerp else self.loss(scores, scores > 0)).mean()
+
+    register(target, needs_probabilities)
+    signs, loss = torch.ones(64), Dice() if target is Dice else dice_loss
+    assert alarms(fit(Model(step, loss=loss), loader(data()[0], signs))) == []
+    signs[3] = -1
+    finding = stopped(Model(step, loss=loss), loader(data()[0], signs))
+    assert (finding.code, finding.samples, line_of(finding)[:7]) == ("dice-on-logits", [3], "return ")
+    assert sys.getprofile() is None
+
+
+def test_a_users_rule_that_raises_is_turned_off_alone(register, monkeypatch):
+    monkeypatch.delenv("DEBUGKIT_RAISE_INTERNAL")
+    register("cross_entropy", lambda call: call["nothing"])
+    report = fit(Model(softmax_step))
+    assert (alarms(report), "KeyError" in only(report, "internal-error").message) == (["wrong-activation"], True)
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    import shutil
+
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, name)
+    shutil.copytree(ROOT / "lightning_debugkit", "lightning_debugkit", ignore=shutil.ignore_patterns("__pycache__"))
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], check=True, capture_output=True)
+    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    code = (
+        "import sys, lightning_debugkit as kit; assert 'site' in kit.__file__; "
+        "assert 'DebugKit report' in kit.Report().to_html(); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd="site", check=True)
+    assert "callbacks_factory" in next(Path("site").glob("*.dist-info/entry_points.txt")).read_text()
+    assert Path("site/lightning_debugkit/py.typed").exists()

@@ -1,0 +1,41 @@
+"""The examples, and the code and links in the manual."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from lightning_debugkit import DebugKit
+from lightning_debugkit.rules import registry
+from tests.helpers import ROOT, Model, loader
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    "digits": ["no problems found", "look 1-based", "squeeze(1)", "dataset index 1234", "loader", "report.html"],
+    "device_assert": ["error[label-out-of-range]", "dataset index 123"],
+    "transformer_nan": ["the divisor is 0", "pooled = (hidden * mask)", "Stopped on sample [77]"],
+}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_examples(path):
+    done = subprocess.run([sys.executable, path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert (done.returncode, [words for words in EXAMPLES[path.stem] if words not in done.stdout]) == (0, []), (
+        done.stdout
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_and_links(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    monkeypatch.setattr(registry, "_rules", {key: dict(checks) for key, checks in registry._rules.items()})
+    names = {"__name__": "manual", "model": Model(), "loader": loader()}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        DebugKit(**yaml.safe_load(block))
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
