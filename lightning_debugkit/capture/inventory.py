@@ -71,7 +71,10 @@ class Inventory:
                 if isinstance(value, Tensor):
                     kind = "parameter" if isinstance(value, nn.Parameter) else "attribute"
                     held = Held(name, prefix, "buffer" if id(value) in buffers else kind, container)
-                    self.tensors.setdefault(id(value), (value, held))
+                    known = self.tensors.get(id(value))
+                    # A weight that a head shares with a table goes by the table's name, in whichever order they come.
+                    if known is None or (_is_table(layer) and not _is_table(self.layers.get(known[1].layer))):
+                        self.tensors[id(value)] = value, held
                 elif id(value) not in self._layer_names:
                     self._add_layer(name, value)
                     found.append((name, value, container))
@@ -88,6 +91,10 @@ def output_width(layer: nn.Module) -> int | None:
     if isinstance(layer, nn.Linear):
         return layer.out_features
     return layer.out_channels if isinstance(layer, ConvLayer) else None
+
+
+def _is_table(layer: nn.Module | None) -> bool:
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag)
 
 
 def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_debugkit.capture.inventory import Inventory
-from lightning_debugkit.capture.source import running_objects, stack, user_line
+from lightning_debugkit.capture.source import locate, running_objects, stack, user_line
 from lightning_debugkit.capture.trees import Leaves, Path
 from lightning_debugkit.compat.torch import is_plain
 from lightning_debugkit.rules.call import Carried, Provenance
@@ -25,9 +25,9 @@ CASTS |= _words("alias requires_grad as_subclass lift_fresh")
 RESHAPES = _words("view unsafe_view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze")
 JOINS = _words("cat concat concatenate stack hstack vstack")
 MOVES = JOINS | _words(
-    "permute transpose t T mT movedim moveaxis swapaxes getitem select slice narrow expand broadcast_to repeat tile "
-    "repeat_interleave roll flip index index_select masked_select gather chunk split split_with_sizes tensor_split "
-    "unbind unfold pad constant_pad_nd"
+    "permute transpose t T mT movedim moveaxis swapaxes getitem select slice narrow expand broadcast_to "
+    "repeat tile repeat_interleave roll flip index index_select masked_select gather chunk split split_with_sizes "
+    "tensor_split unbind unfold pad constant_pad_nd"
 )
 _EDITS = _words("masked_fill where setitem clamp clip clamp_min clamp_max copy")
 _SHAPED_LIKE = _words("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty")
@@ -134,8 +134,12 @@ class Lineage:
             node.edited = name in JOINS or any(item.edited for item in data)
             if name in CASTS:
                 node.held, node.unsqueezed = first.held, first.unsqueezed
+            elif name == "expand" and not first.learned:
+                node.held = first.held
             return node
-        node.op, node.location = name, user_line(stack())
+        own_line, library_line = locate(stack())
+        # An activation that a library's model applies is not to be found on the user's line.
+        node.op, node.location = name, (name in ("softmax", "sigmoid") and library_line) or own_line
         if name in _EDITS:
             node.carried, node.edited = frozenset().union(*(item.carried for item in nodes)), True
         elif name in ("add", "sub") and len(args) == 2 and type(args[1]) is int and nodes:

@@ -44,6 +44,18 @@ class Observation:
             where = where.reshape(where.shape + (1,) * (tensor.ndim - where.ndim))
         return self.owners.rows(self.lineage.node(tensor), where.expand(tensor.shape))
 
+    def reaches_loss(self, made_by: Any) -> bool:
+        """Whether the step's loss is computed from the result of this autograd node."""
+        pending, seen = [getattr(self.loss, "grad_fn", None)], set()
+        while pending:
+            if (node := pending.pop()) is None or node in seen:
+                continue
+            if node is made_by:
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+        return False
+
     def labels_seen(self, tensor: Tensor, stage: str | None = None) -> Counter[int]:
         node = self.lineage.node(tensor)
         if self.label_counts is None or len(node.carried) != 1 or node.edited:

@@ -46,6 +46,16 @@ class Owners:
             marked = where.reshape(*owners.shape, -1).any(-1).cpu()
             return [number - 1 for number in owners[marked].unique().tolist() if number] or None
 
+    def rows_longer_than(self, limit: int, length: int) -> list[int] | None:
+        """The samples that a padding mask shows to exceed ``limit``, in a batch padded to ``length`` or more."""
+        if len(self._sources) != 1:
+            return None
+        count = sample_count(self._sources[0], self._leaves)
+        for path, mask in self._leaves:
+            if path and path[-1] == "attention_mask" and mask.shape[:-1] == (count,) and mask.shape[1] >= length:
+                return (mask.count_nonzero(1) > limit).nonzero().flatten().tolist() or None
+        return [0] if count == 1 else None
+
     def _map(self, node: Node) -> Tensor | None:
         pending = [node]
         while pending:  # not by recursion: a recurrent model's chain is thousands of operations long
@@ -89,14 +99,19 @@ class Owners:
 
     def _graph_positions(self, shape: tuple[int, ...], path: Path, count: int) -> Tensor | None:
         """The graph of each node or edge, where graphs are joined as PyTorch Geometric does it."""
-        siblings = {other[-1]: tensor for other, tensor in self._leaves if other and other[:-1] == path[:-1]}
-        graph_of_node = siblings.get("batch")
-        if graph_of_node is None or "ptr" not in siblings or shape[:1] == (count,):
+        # Reversed, as the batch's own bookkeeping comes later under the same names.
+        siblings = {other[-1]: tensor for other, tensor in self._leaves[::-1] if other and other[:-1] == path[:-1]}
+        graph_of_node, edges = siblings.get("batch"), siblings.get("edge_index")
+        if graph_of_node is None or "ptr" not in siblings:
             return None
         graph_of_node = graph_of_node.cpu()
-        if path[-1] == "edge_index":
-            return graph_of_node[siblings["edge_index"].cpu().amin(0).clamp(0, len(graph_of_node) - 1)].expand(shape)
-        return graph_of_node if shape[:1] == graph_of_node.shape else None
+        if edges is not None and edges.ndim == 2 and str(path[-1]).startswith("edge"):
+            graph_of_edge = _graph_of_edge(edges.cpu(), graph_of_node)
+            if shape == edges.shape and path[-1] == "edge_index":
+                return graph_of_edge.expand(shape)
+            if shape[:1] == graph_of_edge.shape:
+                return graph_of_edge
+        return graph_of_node if shape[:1] == graph_of_node.shape != (count,) else None
 
     def _of_result(self, node: Node) -> Tensor | None:
         if node.made_by is None or not math.prod(node.shape):
@@ -151,6 +166,12 @@ class Owners:
             if not along_batch and not (name in _REORDERS and 0 < owners.ndim == len(parent.shape)):
                 return owners
         return None
+
+
+def _graph_of_edge(edges: Tensor, graph_of_node: Tensor) -> Tensor:
+    """An edge belongs to the graph of its lower end, of those that exist."""
+    last = len(graph_of_node) - 1
+    return graph_of_node[edges.where(edges >= 0, last).amin(0).clamp(max=last)]
 
 
 def _under(path: Path, prefix: Path) -> bool:

@@ -62,6 +62,7 @@ class Probe(TorchFunctionMode):
         self.broken_rules: set[Any] = set()
         self._ignored, self._on_fault, self._guarded, self._live = ignored, on_fault, guarded, live
         self._after: list[tuple[Any, Call, list[Any]]] = []
+        self._if_trained_on: list[tuple[Finding, Any]] = []
         self._pauses, self._was_on_stack = 0, False
 
     @contextmanager
@@ -88,6 +89,8 @@ class Probe(TorchFunctionMode):
         for key, call, place in waiting:
             call.error = error
             self._apply(key, "after", call, place)
+        doubtful, self._if_trained_on = self._if_trained_on, []
+        self.findings += [finding for finding, made_by in doubtful if self.observation.reaches_loss(made_by)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,7 +108,7 @@ class Probe(TorchFunctionMode):
 
     def _observe(self, key: Any, name: str, func: Any, args: Any, kwargs: Any, owner: Any = None) -> Any:
         self.calls += 1
-        call = None
+        call, known = None, len(self.findings)
         if registry.rules_for(key, "before") or registry.rules_for(key, "after"):
             call = self._call(name, func, args, kwargs, owner)
             self._apply(key, "before", call)
@@ -115,10 +118,22 @@ class Probe(TorchFunctionMode):
             if not isinstance(error, DebugKitError) and not device_is_lost(error):
                 self._explain(key, call or self._call(name, func, args, kwargs, owner), error)
             raise
+        if len(self.findings) > known:
+            self._hold_back(known, result)
         if call is not None and registry.rules_for(key, "after"):
             call.result = result
             self._after.append((key, call, self._place()))
         return result
+
+    def _hold_back(self, first: int, result: Any) -> None:
+        """Keep the findings that count only if the call's result goes into the loss, until the loss is known."""
+        new, self.findings[first:] = self.findings[first:], []
+        for finding in new:
+            if not finding.evidence.pop("only_if_trained_on", False):
+                self.findings.append(finding)
+            else:
+                with self.paused():
+                    self._if_trained_on.append((finding, getattr(result, "grad_fn", None)))
 
     def _call(self, name: str, func: Any, args: Any, kwargs: Any, owner: Any) -> Call | None:
         with self.paused():
@@ -138,8 +153,11 @@ class Probe(TorchFunctionMode):
         for check in registry.rules_for(key, when) if call is not None else ():
             assert call is not None
             finding = self._run(check, call)
-            if finding is None or finding.code in self._ignored:
+            if finding is None or finding.code in self._ignored or (when != "failed" and self._repeats(finding)):
                 continue
+            if "max_length" in (facts := finding.evidence) and "length" in facts:
+                with self.paused():
+                    facts["rows"] = self.observation.owners.rows_longer_than(facts["max_length"], facts["length"])
             location, inside, layer = place or self._place()
             finding.location = finding.location or location
             finding.module = finding.module or layer
@@ -154,6 +172,12 @@ class Probe(TorchFunctionMode):
                 type(call.error) if call.error else IndexError if "out-of-range" in finding.code else RuntimeError
             )
             raise error_like(like)(finding) from call.error
+
+    def _repeats(self, finding: Finding) -> bool:
+        """Whether a finding about a subject has been made in this step already, at another layer."""
+        said = (finding.message, finding.evidence.get("subject"))
+        earlier = ((item.message, item.evidence.get("subject")) for item in self.findings)
+        return finding.severity is not Severity.ERROR and said[1] is not None and said in earlier
 
     def _run(self, check: registry.Check, call: Call) -> Finding | None:
         if check in self.broken_rules:

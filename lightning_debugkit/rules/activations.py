@@ -12,7 +12,8 @@ WRONG_ACTIVATION = Code(
     "wrong-activation",
     "warning",
     detects="Softmax into cross entropy, sigmoid into BCE-with-logits, and raw logits or probabilities into NLL or KL, "
-    "in any stage.",
+    "in any stage. Also a softmax or sigmoid applied twice on the way to the training loss, as with a Dice loss that "
+    "applies its own.",
     matters="Nothing fails. The gradients are squashed or unbounded, and the model trains badly.",
     example="F.cross_entropy(logits.softmax(1), y)",
     fix="give cross entropy and BCE-with-logits raw logits, and NLL log-probabilities",
@@ -56,10 +57,34 @@ def loss_gets_log_probabilities(call: Call) -> Finding | None:
         message = f"{call.name} got probabilities from a softmax, but needs log-probabilities"
         return _finding(call, message, "use log_softmax in place of softmax")
     raw = op is not None and (op == "linear" or op.startswith("conv"))
-    if raw or (scores.is_floating_point() and scores.numel() and scores.max() > 0.01 and call.name == "nll_loss"):
+    if raw or (call.name == "nll_loss" and _cannot_be_log_probabilities(scores)):
         message = f"{call.name} got raw logits (up to {scores.max().item():.3g}), but needs log-probabilities"
         return _finding(call, message, "apply F.log_softmax over the classes first, or use cross_entropy")
     return None
+
+
+@rule("softmax", "log_softmax", "sigmoid", "log_sigmoid")
+def activation_is_applied_once(call: Call) -> Finding | None:
+    scores, first = call.get("input"), call.name.removeprefix("log_")
+    if not isinstance(scores, Tensor) or not scores.requires_grad or call.origin(scores).op != first:
+        return None
+    if first == "softmax":
+        # A softmax over another dimension, or over a selection as in expert routing, is a step of its own.
+        dim = call.get("dim", call.get("other"))
+        if not isinstance(dim, int) or not ((scores.float().sum(dim) - 1).abs() < 1e-2).all():
+            return None
+    message = f"{call.name} got probabilities from an earlier {first}, but needs raw logits"
+    finding = _finding(call, message, f"remove the earlier {first}, or tell the loss that it gets probabilities")
+    finding.evidence["only_if_trained_on"] = True  # metrics apply one in passing, and discard it
+    return finding
+
+
+def _cannot_be_log_probabilities(scores: Tensor) -> bool:
+    if not scores.is_floating_point() or not scores.numel() or not scores.max() > 0.01:
+        return False
+    # Log-probabilities plus a constant, as from logsumexp over an ensemble, have the same gradients.
+    totals = scores.float().logsumexp(min(1, scores.ndim - 1))
+    return totals.numel() < 2 or bool(totals.max() - totals.min() > 1e-3)
 
 
 def _are_probabilities(scores: Tensor) -> bool:

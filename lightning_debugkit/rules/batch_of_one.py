@@ -42,7 +42,7 @@ def batch_norm_will_fail(call: Call) -> Finding | None:
     if not features.shape[0] == call.context.batch_size == features.numel() // features.shape[1] > 1:
         return None
     message = "the last batch will hold 1 sample, on which BatchNorm cannot train"
-    return call.finding(BATCH_OF_ONE, message, _DROP_LAST, severity="warning")
+    return call.finding(BATCH_OF_ONE, message, _DROP_LAST, severity="warning", subject="the last batch")
 
 
 def squeeze_failed(call: Call) -> Finding | None:

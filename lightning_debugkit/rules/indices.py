@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,12 @@ INDEX_OUT_OF_RANGE = Code(
         "CUBLAS_STATUS_NOT_INITIALIZED",
     ),
 )
+
+
+_POSITION_TABLE = re.compile(r"position|pos_?(emb|enc)|\b(wpe|pos)\b")
+_SEGMENT_TABLE = re.compile("token_type|segment_emb")
+_WRITES = ("scatter", "setitem", "index_put")
+_FRESH = ("zeros", "full", "empty", "zeros_like", "full_like", "new_zeros", "new_full", "zero", "fill")
 
 
 @rule("embedding", "embedding_bag")
@@ -92,10 +99,12 @@ def slice_outran_table(call: Call) -> Finding | None:
                 return call.finding(
                     INDEX_OUT_OF_RANGE,
                     f"a sequence of length {asked} is longer than {table.name}, which has {size} positions",
-                    f"truncate sequences to {size} (max_length={size}), or build the model with more positions",
+                    _truncation(size),
                     module=table.layer or None,
                     table=table.name,
                     size=size,
+                    length=asked,
+                    max_length=size,
                 )
     return None
 
@@ -157,21 +166,36 @@ def _check(
     values = sorted(set(index[bad].tolist()))
     held = source and source.held
     layer = (held.layer if held else source.layer if source and scores else None) or None
-    note, fix = _explain(call, index, values, size, scores or table is None)
+    # Writing into a fresh tensor by column is how a one-hot target is made by hand.
+    one_hot = source is not None and call.name in _WRITES and bool(dim) and source.op in _FRESH
+    note, fix = _explain(call, index, values, size, scores or one_hot or table is None)
     if table is None:
         where = f"one_hot with {size} classes" if size < 2**62 else "one_hot"
     elif held:
-        where = f"{held.name.removesuffix('.weight')}, which has {size} {'rows' if dim == 0 else 'entries'}"
+        one, many = ("row", "rows") if dim == 0 else ("entry", "entries")
+        where = f"{held.name.removesuffix('.weight')}, which has {size} {one if size == 1 else many}"
     else:
         where = f"{f'dimension {dim} of ' if dim is not None else ''}a tensor of shape {shape(table)}"
     valid = f"{low}..{size - 1}" if size < 2**62 else "0 and above"
     subject = f"index {values[0]} is" if len(values) == 1 else f"indices {listed(values, 5)} are"
     operation = "tensor indexing" if call.name.endswith("item") else call.name
+    message, lengths = f"{subject} out of range for {where} (valid: {valid})", {}
+    if (held or call.name == "embedding") and (run := _positions(call, index, size)):
+        lengths = {"length": run, "max_length": run - (values[-1] + 1 - size)}
+        message = f"a sequence of length {run} is too long: {message}"
+        note, fix = "these indices are positions", _truncation(lengths["max_length"])
+    rows = call.context.rows(index, bad)
+    if rows is None and table is not None and source and source.carried:
+        # The index may be right, and one sample's own tensor too short for it.
+        whose = call.context.rows(table, torch.ones_like(table, dtype=torch.bool))
+        rows = whose if whose and len(whose) == 1 else None
+        if rows and note is None and values[0] >= 0:
+            fix = f"the indexed tensor is part of this sample: check that its fields have matching lengths, or {fix}"
     return call.finding(
         INDEX_OUT_OF_RANGE,
-        f"{subject} out of range for {where} (valid: {valid})",
+        message,
         fix,
-        at=(index, bad),
+        rows=rows,
         module=layer,
         notes=[f"in {operation}" + (f", on {call.context.describe(layer)}" if layer else ""), note],
         values=values[:32],
@@ -179,7 +203,30 @@ def _check(
         op=call.name,
         table=held.name if held else None,
         depends_on_weights=call.origin(index).learned,
+        **lengths,
     )
+
+
+def _positions(call: Call, index: Tensor, size: int) -> int | None:
+    """The length of the sequence, if these indices count its positions and run on beyond ``size``."""
+    origin = call.origin(index)
+    # Ids count up too, in a loader that does not shuffle.
+    ids = any(not item.path or "pos" not in str(item.path[-1]) for item in origin.carried)
+    if index.ndim == 0 or origin.learned or ids:
+        return None
+    rows = index.reshape(-1, index.shape[-1]).long()
+    row = rows[rows.amax(1).argmax()]
+    row = row[: int(row.argmax()) + 1]
+    breaks = (row.diff() != 1).nonzero()
+    run = row[int(breaks[-1]) + 1 :] if len(breaks) else row
+    first, last = int(run[0]), int(run[-1])
+    # Positions that are made from a padding mask start just above the padding id.
+    counted = not origin.fields or (index.ndim > 1 and first <= 2 and len(run) > 6)
+    return len(run) if counted and first < size <= last else None
+
+
+def _truncation(length: int) -> str:
+    return f"truncate sequences to {length} (max_length={length}), or build the model with more positions"
 
 
 def _explain(call: Call, index: Tensor, values: list[int], size: int, labels: bool) -> tuple[str | None, str]:
@@ -192,16 +239,12 @@ def _explain(call: Call, index: Tensor, values: list[int], size: int, labels: bo
         )
     if values[0] < 0:
         return None, f"replace {values[0]} with a valid padding index, or filter it out"
-    counts_up = index.ndim > 0 and index.shape[-1] > 1 and bool((index.long().diff() == 1).all())
-    if (
-        call.name.startswith("embedding")
-        and (origin.op == "arange" or not origin.carried)
-        and (counts_up or "pos" in str(call.origin(call["weight"]).held))
-    ):
-        length = index.shape[-1] if index.ndim else values[-1] + 1
-        fitting = length - (values[-1] + 1 - size)
-        return f"these are positions: a sequence of length {length} is longer than the table", (
-            f"truncate sequences to {fitting} (max_length={fitting}), or build the model with more positions"
+    table = call.origin(call["weight"]).held if call.name.startswith("embedding") else None
+    if table and _POSITION_TABLE.search(table.name):
+        return "these indices are positions, and generated tokens count too", _truncation(size)
+    if table and _SEGMENT_TABLE.search(table.name):
+        return "these are segment ids, as from the tokenizer of another model", (
+            f"leave out token_type_ids, or give the table {values[-1] + 1} rows"
         )
     if call.name.startswith("embedding"):
         return "the ids come from a larger vocabulary than the table's, as after adding tokens", (
@@ -209,5 +252,7 @@ def _explain(call: Call, index: Tensor, values: list[int], size: int, labels: bo
             "model.resize_token_embeddings(len(tokenizer))"
         )
     if any("edge" in str(path) for path in origin.fields):
-        return "an edge points to a node that does not exist", f"number the nodes from 0, below {size} for this batch"
+        return "an edge points to a node that does not exist; where graphs are batched, their node numbers add up", (
+            "number the nodes of each graph from 0, and keep its edges below its own number of nodes"
+        )
     return None, f"keep the indices below {size}" + (": they may be 1-based" if values == [size] else "")

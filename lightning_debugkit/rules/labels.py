@@ -122,12 +122,13 @@ def explain_labels(
     call: Call, labels: Tensor, values: list[int], width: int, ignored: int | None = None
 ) -> tuple[str | None, str]:
     """The likely story behind labels outside ``0..width-1``, and its fix."""
-    seen = Counter(call.context.labels_seen(labels) | Counter(labels.unique().tolist()))
-    if ignored is not None:
-        del seen[ignored]
+    history = call.context.labels_seen(labels)
+    seen = Counter(history | Counter(labels.unique().tolist()))
+    in_use = ignored if ignored is not None and seen.pop(ignored, 0) else None
     low, high, worst = min(seen), max(seen), values[-1]
-    span = f"labels seen so far span {low}..{high}"
+    span = f"labels {'seen so far' if history else 'in this batch'} span {low}..{high}"
     can_ignore = "ignore_index" in call.arguments
+    fields = call.origin(labels).fields
 
     if values[0] < 0:
         shift = next((item.offset for item in call.origin(labels).carried if item.offset < 0), 0)
@@ -135,7 +136,7 @@ def explain_labels(
             return f"the step subtracts {-shift}, and this label was 0", "correct this label, or drop the subtraction"
         if width == 2 and set(seen) == {-1, 1}:
             return "the labels are -1 and 1", "map them to 0 and 1: (y + 1) // 2"
-        ignoring = f"pass ignore_index={values[0]} to the loss" if can_ignore else "filter such samples out"
+        ignoring = _ignoring(call, values[0], in_use)
         return (
             f"{values[0]} is negative" + (f", and the loss ignores only {ignored}" if can_ignore else ""),
             f"if {values[0]} means 'no label', {ignoring}; otherwise correct the label in the dataset",
@@ -148,11 +149,16 @@ def explain_labels(
             "convert it with (mask > 0).long(); if 255 is void, use ignore_index=255",
         )
     if len(values) == 1 and worst in _VOID_VALUES and worst > width:
-        ignoring = f"pass ignore_index={worst} to the loss" if can_ignore else f"filter out labels equal to {worst}"
-        return f"{worst} looks like a void value, which the loss was not told to ignore", ignoring
+        return f"{worst} looks like a void value, which the loss was not told to ignore", _ignoring(call, worst, in_use)
     for origin, count in call.context.declared_classes.items():
         if count > worst:
             return f"{origin} declares {count} classes; {span}", f"give the head {count} outputs"
+    # A detector picks its labels by matching boxes, and keeps 0 for the background: subtracting 1 would lose a class.
+    if high == width and any(path and "box" in str(path[-1]) for path in fields):
+        return (
+            "these are the labels of boxes: the background class may not have been counted",
+            f"if 0 is the background, build the model with num_classes={width + 1}; otherwise correct this label",
+        )
     if low >= 1 and high == width:
         sure = seen.total() >= width or len(seen) > width / 2
         return (
@@ -167,15 +173,32 @@ def explain_labels(
         )
     if high == width and labels.ndim >= 3:
         return f"{span}: the background class may not have been counted", f"give the head {width + 1} outputs"
-    if sum(count for label, count in seen.items() if label >= width) < 0.02 * seen.total():
+    strays = sum(count for label, count in seen.items() if label >= width)
+    usual = (seen.total() - strays) / max(1, sum(label < width for label in seen))
+    if strays < 0.02 * seen.total() or strays < usual / 5:
         return (
             "nearly all other labels fit, so this looks like a stray",
             f"correct or drop this sample; if {worst} is a real class, give the head {worst + 1} outputs",
+        )
+    if not history:
+        return (
+            span,
+            f"if {worst} is a real class, give the head at least {high + 1} outputs; otherwise correct the label",
         )
     return (
         f"{span}: the data has more classes than the head was built for",
         f"give the head at least {high + 1} outputs, or map the labels to 0..{width - 1}",
     )
+
+
+def _ignoring(call: Call, value: int, in_use: int | None) -> str:
+    """How to have a value ignored. A loss ignores only one, and ``in_use`` is one that the labels rely on."""
+    if in_use is not None:
+        return f"replace {value} with {in_use}, which the loss already ignores"
+    if "ignore_index" in call.arguments:
+        ignored = call["ignore_index"]  # the loss may be inside a model that does not pass the option on
+        return f"pass ignore_index={value} to the loss, or replace {value} with {-100 if ignored is None else ignored}"
+    return f"mask out the labels equal to {value}, with ignore_index={value} if the loss has that option"
 
 
 def _split(stage: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_debugkit.findings import Finding
+from lightning_debugkit.rules import class_counts
 from lightning_debugkit.rules.batch_of_one import squeeze_failed
 from lightning_debugkit.rules.call import Bounds, Call, dtype, is_integral, shape
 from lightning_debugkit.rules.registry import Code, rule
@@ -77,21 +78,57 @@ def class_loss_failed(call: Call) -> Finding | None:
     expected = logits.shape[:1] + logits.shape[2:] if logits.ndim > 1 else torch.Size()
     soft = call.name == "cross_entropy" and target.shape == logits.shape and target.is_floating_point()
     if target.shape != expected and not soft:
-        reason, fix = _class_shape(logits, target, expected)
+        reason, fix = _class_shape(logits, target, expected, call.context.batch_size)
         return _shape_finding(call, reason, fix)
-    if not soft and target.dtype not in (torch.int64, torch.uint8):
-        fractions = target.is_floating_point() and bool((target != target.round()).any())
-        fix = "these are not whole numbers: use a regression loss, or stop rescaling the labels"
+    # torch takes uint8 labels for a batch of vectors, but not for images.
+    accepted = target.dtype == torch.int64 or (target.dtype == torch.uint8 and "Byte" not in str(call.error))
+    if not soft and not accepted:
         message = f"{call.name} needs int64 class ids, but the target is {dtype(target)}"
-        return call.finding(TARGET_DTYPE, message, fix if fractions else "pass target.long()", dtype=dtype(target))
+        return call.finding(TARGET_DTYPE, message, _as_class_ids(target, "target"), dtype=dtype(target))
+    return _class_weights(call, logits)
+
+
+def _class_weights(call: Call, logits: Tensor) -> Finding | None:
+    weight, width = call.get("weight"), logits.shape[min(1, logits.ndim - 1)]
+    if not isinstance(weight, Tensor) or weight.device != logits.device:
+        return None
+    if weight.numel() != width:
+        head = call.context.head_of(logits, width)
+        return call.finding(
+            class_counts.CLASS_COUNT_MISMATCH,
+            f"the head has {width} outputs, but {call.name} got {weight.numel()} class weights",
+            f"give the loss {width} weights, one for each class, also for a class that this split does not have",
+            module=head,
+            notes=[call.head_note(head)],
+            declared=weight.numel(),
+            num_outputs=width,
+        )
+    if weight.dtype != logits.dtype and "type" in str(call.error).lower():
+        message = f"{call.name} got class weights of dtype {dtype(weight)} for {dtype(logits)} predictions"
+        fix = f"pass weight.{_CASTS.get(logits.dtype, 'float()')}"
+        return call.finding(TARGET_DTYPE, message, fix, dtype=dtype(weight))
     return None
 
 
-def _class_shape(logits: Tensor, target: Tensor, expected: torch.Size) -> tuple[str, str]:
-    cast = "" if target.dtype == torch.int64 else ".long()"
+def _as_class_ids(values: Tensor, expression: str) -> str:
+    """How to make class ids of these values. A bare ``long()`` would turn every fraction into class 0."""
+    if values.dtype == torch.int64:
+        return f"pass {expression}"
+    if not values.is_floating_point() or bool((values == values.round()).all()):
+        return f"pass {expression}.long()"
+    scaled = values.float() * 255
+    if values.max() <= 1 and (scaled - scaled.round()).abs().max() < 1e-3:
+        return f"pass ({expression} * 255).round().long(): the labels were divided by 255, as ToTensor does"
+    return (
+        "these are not whole numbers: use a regression loss, or stop rescaling and interpolating the labels and "
+        f"pass {expression}.long()"
+    )
+
+
+def _class_shape(logits: Tensor, target: Tensor, expected: torch.Size, samples: int | None) -> tuple[str, str]:
     for dim in (1, -1):
         if target.ndim > 1 and target.shape[dim] == 1 and target.squeeze(dim).shape == expected:
-            return "the labels have an extra dimension of size 1", f"pass target.squeeze({dim}){cast}"
+            return "the labels have an extra dimension of size 1", _as_class_ids(target, f"target.squeeze({dim})")
     if logits.ndim == 4 and target.ndim == 4:
         for dim in (1, -1):
             colours = target.shape[dim] in (3, 4) and target.select(dim, 0).shape == expected
@@ -110,6 +147,11 @@ def _class_shape(logits: Tensor, target: Tensor, expected: torch.Size) -> tuple[
         return (
             "the same labels in another layout",
             f"pass target.reshape({'-1' if len(expected) == 1 else tuple(expected)})",
+        )
+    fewer, more = sorted((target.numel(), expected.numel()))
+    if samples and len(expected) == target.ndim < 3 and more - fewer == samples < fewer / 2 and not fewer % samples:
+        return "the sequences differ by one position, as when only one side is shifted", (
+            "for next-token prediction, score logits[:, :-1] against labels[:, 1:]"
         )
     if target.shape[:1] != logits.shape[:1]:
         return (
@@ -134,6 +176,9 @@ def elementwise_loss_failed(call: Call) -> Finding | None:
             fix = matching_call(scores, target) + cast
         elif scores.ndim == target.ndim + 1 and call.name in _BINARY:
             fix = "use cross_entropy for class ids, or give the head one output for a yes/no target"
+            if target.is_floating_point() and bool((target == target.round()).all()):
+                # Hugging Face models choose their loss by the dtype of the labels.
+                fix = "for class ids, pass target.long() and use cross_entropy; for yes/no, give the head one output"
         else:
             fix = f"give the target the shape {shape(scores)}, or change the head to match it"
         return _shape_finding(call, "this loss compares element by element", fix)
@@ -191,11 +236,12 @@ def data_dtype_differs(call: Call) -> Finding | None:
         return None
     if data[0].device != weights[0].device:
         return None
+    scale = " and scale images by 1/255" if data[0].dtype == torch.uint8 else ""
     from_numpy = "NumPy's default dtype is float64" if data[0].dtype == torch.float64 else None
     return call.finding(
         TARGET_DTYPE,
         f"{dtype(data[0])} data reached a layer with {dtype(weights[0])} weights",
-        f"convert the data with .{_CASTS.get(weights[0].dtype, 'float()')}, best in the dataset",
+        f"convert the data with .{_CASTS.get(weights[0].dtype, 'float()')}{scale}, best in the dataset",
         notes=[from_numpy],
         dtype=dtype(data[0]),
     )
@@ -207,7 +253,7 @@ def ids_are_not_integers(call: Call) -> Finding | None:
     if not isinstance(ids, Tensor) or ids.dtype == torch.int64 or (ids.dtype == torch.int32 and call.name != "one_hot"):
         return None
     message = f"{call.name} needs int64 ids, but got {dtype(ids)}"
-    return call.finding(TARGET_DTYPE, message, "pass ids.long()", dtype=dtype(ids))
+    return call.finding(TARGET_DTYPE, message, _as_class_ids(ids, "ids"), dtype=dtype(ids))
 
 
 @rule("binary_cross_entropy")

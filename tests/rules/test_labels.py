@@ -79,7 +79,7 @@ def test_samples_are_found_in_shifted_and_flattened_sequences():
 
     finding = stopped(Model(step, nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 20))), loader(tokens, labels))
     assert finding.samples == [37]
-    assert "ignore_index=-1" in finding.fix
+    assert "replace -1 with -100" in finding.fix
 
 
 @pytest.mark.parametrize(
