@@ -10,6 +10,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,14 @@ def read_contents(folder: Path) -> tuple[bytes, list[dict[str, Any]]]:
 
 def find(folders: Iterable[Path]) -> list[Path]:
     """The capsules of these report folders, oldest first."""
-    manifests = [path for folder in folders for path in folder.glob(f"capsule-*/{MANIFEST}")]
-    return [path.parent for path in sorted(manifests, key=lambda path: path.stat().st_mtime)]
+    written: dict[Path, float] = {}
+    for folder in folders:
+        # Another run of a sweep may be clearing old capsules away at this moment.
+        with suppress(OSError):
+            for manifest in folder.glob(f"capsule-*/{MANIFEST}"):
+                with suppress(OSError):
+                    written[manifest.parent] = manifest.stat().st_mtime
+    return sorted(written, key=written.__getitem__)
 
 
 def _create(path: Path) -> Any:
