@@ -22,6 +22,7 @@ class Trend:
         self._series: list[Reading] = []
         self._stride, self._count = 1, 0
         self._weight_norms: deque[tuple[int, float]] = deque(maxlen=16)
+        self._latest_norm = math.nan
 
     def add(self, reading: Reading) -> None:
         if len(self.first) < _FIRST:
@@ -36,14 +37,18 @@ class Trend:
     def add_weight_norm(self, step: int, norm: float) -> None:
         if math.isfinite(norm):
             self._weight_norms.append((step, norm))
+            self._latest_norm = norm
 
-    def divergence(self, weight_norm: float = math.nan) -> Finding | None:
+    def divergence(
+        self, weight_norm: float = math.nan, *, singular: bool = False, lr: float | None = None
+    ) -> Finding | None:
         """The verdict on the readings so far, given the present norm of the weights where it can be read."""
         growth = 1.0
+        if not math.isnan(weight_norm):  # by the next verdict the weights may have overflowed
+            self._latest_norm = weight_norm
         if self._weight_norms:
-            now = self._weight_norms[-1][1] if math.isnan(weight_norm) else weight_norm
-            growth = now / max(1.0, min(norm for _, norm in self._weight_norms))
-        return diverged(self.first, self.recent, growth)
+            growth = self._latest_norm / max(1.0, min(norm for _, norm in self._weight_norms))
+        return diverged(self.first, self.recent, growth, singular=singular and not math.isnan(weight_norm), lr=lr)
 
     def series(self) -> list[Reading]:
         recent = list(self.recent)

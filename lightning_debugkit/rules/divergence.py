@@ -32,7 +32,14 @@ class Reading(NamedTuple):
     lr: float
 
 
-def diverged(first: Sequence[Reading], recent: Sequence[Reading], weight_growth: float = 1) -> Finding | None:
+def diverged(
+    first: Sequence[Reading],
+    recent: Sequence[Reading],
+    weight_growth: float = 1,
+    *,
+    singular: bool = False,
+    lr: float | None = None,
+) -> Finding | None:
     """Judge the steps before a failure.
 
     The failing step itself is no evidence: one outlier in the data gives a huge loss too.
@@ -41,13 +48,20 @@ def diverged(first: Sequence[Reading], recent: Sequence[Reading], weight_growth:
         first: The run's first readings.
         recent: The last readings before the failure.
         weight_growth: By what factor the norm of the weights has grown lately.
+        singular: Whether the failing operation met a singular point, and did not overflow. Then the weights and the
+            loss must both have grown: either alone does so in healthy runs.
+        lr: The learning rate to name, if not that of the last reading.
     """
     loss = _growth([reading.loss for reading in first], [reading.loss for reading in recent])
     gradient = _growth([reading.grad_norm for reading in first], [reading.grad_norm for reading in recent])
-    if not (weight_growth >= _GROWTH or (loss >= _GROWTH and gradient >= 10) or loss >= _GROWTH**2):
+    exploded = max(weight_growth, loss / _GROWTH) >= _GROWTH or (loss >= _GROWTH and gradient >= 10)
+    # fp16 overflows after far less growth. In a run that learns, the loss falls while the weights grow.
+    swollen = weight_growth >= 10 and loss >= (10 if singular else 1)
+    if not (exploded or swollen) or (singular and (weight_growth < 2 or loss < 1)):
         return None
     shown = list(recent)[-6:]
-    lr = shown[-1].lr if shown else math.nan
+    if lr is None:
+        lr = shown[-1].lr if shown else math.nan
     grown = {"the loss": loss, "the gradient norm": gradient, "the weights' norm": weight_growth}
     facts = ", ".join(f"{name} {_times(factor)}" for name, factor in grown.items() if factor >= 10)
     known = math.isfinite(lr)
