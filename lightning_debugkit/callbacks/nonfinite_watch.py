@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -17,12 +16,14 @@ from lightning_debugkit.compat import lightning as compat
 from lightning_debugkit.compat.torch import never_compiled
 from lightning_debugkit.config import NonFiniteConfig, RunConfig
 from lightning_debugkit.findings import Finding, Severity
-from lightning_debugkit.rules.failures import device_is_lost
+from lightning_debugkit.rules.failures import device_is_lost, may_come_of_nan
 from lightning_debugkit.run import origins, triage
 from lightning_debugkit.run.evaluation import READ_EVERY, EvaluationWatch
+from lightning_debugkit.run.replaying import raised_in_step
 from lightning_debugkit.run.updates import UpdateWatch
 
-_RANGE_ERROR = re.compile(r"should be between 0 and 1|probability tensor contains|p_in")
+_MANUAL_ACCUMULATION = 16
+"""The batches kept under manual optimisation, where nothing says how many of them make one update."""
 
 
 class NonFiniteWatch(KitCallback):
@@ -78,6 +79,7 @@ class NonFiniteWatch(KitCallback):
         else:
             session.shadow(trainer.precision_plugin, compat.AFTER_CLOSURE, never_compiled(self._after_gradient_hooks))
             session.shadow(trainer.strategy, "backward", self._around_backward)
+            session.steps.keep(_MANUAL_ACCUMULATION)
             self._note_loss = never_compiled(self._note_manual_loss)
             for optimizer in trainer.optimizers:
                 session.stack.callback(optimizer.register_step_pre_hook(never_compiled(self._before_raw_step)).remove)
@@ -107,7 +109,11 @@ class NonFiniteWatch(KitCallback):
     @guarded
     def _after_step(self, step: Step, output: Any) -> None:
         if not step.training:
-            self._evaluation.add(step, output)
+            if self._updates is not None and self.config.every_n_steps > 1:
+                self._updates.read()  # while the training batches are still kept
+            # In a model that is known to be ruined, a NaN loss is no news.
+            ruined = self._updates is not None and self._updates.responder.ruined is not None
+            self._evaluation.add(step, output, losses_count=not ruined)
         elif self._updates is not None and self._automatic:
             self._updates.add_loss(step, loss_of(output))
 
@@ -146,11 +152,11 @@ class NonFiniteWatch(KitCallback):
 
     @guarded
     def _explain(self, error: BaseException) -> Finding | None:
-        """On the CPU, the operations that assert on NaN raise at once. The weights are then still good."""
+        """A check that NaN fails raises within the step, as BCE does on the CPU. The weights are then still good."""
         session, step = self.session, self.session.steps.current
-        if step is None or device_is_lost(error) or not _RANGE_ERROR.search(str(error)):
+        if step is None or device_is_lost(error) or not may_come_of_nan(error):
             return None
-        if (finding := origins.trace(session, [step]).finding) is None:
+        if not raised_in_step(error) or (finding := origins.trace(session, [step]).finding) is None:
             return None
         finding = origins.weigh(session, finding)
         if self._updates is not None and step.training:

@@ -14,6 +14,8 @@ from lightning_debugkit.compat.torch import is_plain
 _MIN_INTERVAL = 30.0
 _TIME_SHARE = 0.005
 _SMALL_BYTES = 2**20
+_TOPPED_UP_AT = (2, 4)
+"""After the first batch, and after the first one behind Lightning's two sanity batches."""
 
 
 class Snapshot:
@@ -29,6 +31,7 @@ class Snapshot:
         self.size = 0
         self._max_bytes = max_bytes
         self._due = 0.0
+        self._calls = 0
 
     @property
     def peak(self) -> int:
@@ -36,7 +39,10 @@ class Snapshot:
         return 2 * self.size if 2 * self.size <= self._max_bytes else self.size
 
     def refresh_if_due(self, module: nn.Module, step: int) -> None:
+        self._calls += 1
         if (started := time.monotonic()) < self._due:
+            if self._calls in _TOPPED_UP_AT:
+                self._top_up(module)
             return
         everything = Inventory(module).tensors.values()
         entries = [(tensor, held) for tensor, held in everything if not tensor.is_cpu and is_plain(tensor)]
@@ -53,3 +59,12 @@ class Snapshot:
         lazy = any(nn.parameter.is_lazy(tensor) for tensor, _ in everything)
         finished = time.monotonic()
         self._due = 0.0 if lazy and step < 2 else finished + max(_MIN_INTERVAL, (finished - started) / _TIME_SHARE)
+
+    def _top_up(self, module: nn.Module) -> None:
+        """Add the small tables and masks that the first steps have built and cached."""
+        for tensor, held in Inventory(module).tensors.values():
+            wanted = held.name not in self.tensors and held.kind != "parameter" and not tensor.is_cpu
+            if wanted and is_plain(tensor) and tensor.nbytes <= min(_SMALL_BYTES, self._max_bytes - self.size):
+                with torch.inference_mode(False):
+                    self.tensors[held.name] = tensor.detach().to("cpu", copy=True)
+                self.size += tensor.nbytes

@@ -62,7 +62,8 @@ class Case:
         for parameter in self.subject.module.parameters():
             on_host(parameter)
         self.weights, self.real_weights = substitutes.describe(self.weights), not substitutes.made_up
-        return replace(self, subject=replace(self.subject, on_host=on_host, device=torch.device("cpu"))).judge()
+        subject = replace(self.subject, on_host=on_host, device=torch.device("cpu"), guessed=substitutes.guessed)
+        return replace(self, subject=subject).judge()
 
     def pack(self, folder: Path, values: HostValues, max_bytes: float) -> None:
         """Write the capsule.
@@ -131,6 +132,7 @@ class Case:
             payload["datamodule"],
             training=payload["training"],
             on_host=lambda tensor: tensor.detach().clone(),
+            guessed=substitutes.guessed,
             ignored=frozenset(facts["ignore"]),
             timeout=timeout,
         )

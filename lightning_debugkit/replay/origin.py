@@ -16,6 +16,7 @@ from lightning_debugkit.replay.trail import Link, Trail, follow
 from lightning_debugkit.rules import nonfinite as rules
 
 _VALUES = {NAN: math.nan, POSITIVE: math.inf, NEGATIVE: -math.inf}
+_LAYERS = ("addmm", "mm", "convolution")
 
 
 @torch.no_grad()
@@ -35,11 +36,11 @@ def _in_forward(tracer: Tracer, trail: Trail) -> Finding | None:
     if leaf is None:
         first = links[-1]
         constant = any(isinstance(value, float) and math.isinf(value) for value in first.event.args)
-        return _operation(tracer, turned if constant and turned else first)
+        return _operation(tracer, turned if constant and turned and _meets_mask(trail, turned) else first)
 
     kind = int(leaf.kinds[trail.leaf_elements].min())
     # An infinite mask is meant to be there. The fault is in the operation that makes NaN of it.
-    if kind != NAN and turned and any(word in turned.event.name for word in ("softmax", "attention")):
+    if turned and kind == NEGATIVE and rules.is_softmax(turned.event.name) and _meets_mask(trail, turned):
         return _operation(tracer, turned)
     user = next((link for link in reversed(links) if link.event.name not in CASTS | MOVES | RESHAPES), None)
     site = user and user.event.site
@@ -53,9 +54,20 @@ def _in_forward(tracer: Tracer, trail: Trail) -> Finding | None:
         return _placed(finding, site)
     if not links:
         return None
-    if kind != NAN and turned:
+    if kind != NAN and turned and _meets_mask(trail, turned):
         return _operation(tracer, turned)
-    return _placed(rules.bad_forward("full", _VALUES[kind], [], "", "float32"), links[-1].event.site)
+    finding = rules.bad_outsider(_VALUES[kind], tuple(leaf.kinds.shape))
+    finding.evidence["rows"] = _rows(tracer, user) if user else None
+    return _placed(finding, site or links[-1].event.site)
+
+
+def _meets_mask(trail: Trail, turned: Link) -> bool:
+    """Whether the infinity that this operation turned into NaN can be a mask, and not data that a layer has spread."""
+    earlier = trail.links[trail.links.index(turned) + 1 :]
+    if any(link.event.name in _LAYERS for link in earlier):
+        return False
+    positive = any((operand.kinds == POSITIVE).any() for operand in turned.event.operands)
+    return not (positive and rules.is_softmax(turned.event.name))
 
 
 def _operation(tracer: Tracer, link: Link) -> Finding:
@@ -78,6 +90,9 @@ def _in_backward(tracer: Tracer, trail: Trail, link: Link) -> Finding:
     event, site = link.event, link.event.site
     rest = Trail(trail.links[trail.links.index(link) + 1 :], trail.leaf, trail.leaf_elements)
     forward = _in_forward(tracer, rest) if rest.links or rest.leaf else None
+    if forward is not None and forward.code == rules.NONFINITE_INPUT.name and not tracer.masked:
+        forward.notes.append("the loss is finite, as it is behind a saturated activation, but the gradients are not")
+        return forward if forward.location else _placed(forward, site)
     rows = (forward and forward.evidence.get("rows")) or _rows(tracer, link)
     masked = None
     if forward is not None:
@@ -103,6 +118,8 @@ def _placed(finding: Finding, site: Site | None) -> Finding:
     if site is not None:
         finding.location, finding.module = site.location, finding.module or site.layer
         finding.notes += [f"inside {site.inside}"] if site.inside else []
+        if site.gradient_of:
+            finding.notes.append(f"in the gradient of {site.gradient_of}, taken with create_graph=True")
         finding.notes += [f"layer: {site.layer}"] if site.layer else []
     return finding
 

@@ -8,6 +8,7 @@ import pickle
 import sys
 from collections.abc import Sized
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from operator import getitem
 from types import CodeType
 from typing import IO, Any
@@ -60,6 +61,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, and with it the user's line
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, cached_property):  # it holds a lock before Python 3.12
+            return type(value), (value.func,), {"attrname": value.attrname}
         if not isinstance(value, type) and (plain := uncompiled(value)) is not value:
             return getitem, ([plain], 0)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lightning_debugkit.capture import rng
+from lightning_debugkit.capture import rng, vitals
 from lightning_debugkit.capture.observation import Observation
 from lightning_debugkit.capture.probe import Probe, probes_paused
 from lightning_debugkit.capture.steps import STEP_METHODS, Step, copy_of, loss_of
@@ -46,6 +46,8 @@ class Subject:
     """Whether the module is at present in the mode of a training step."""
     on_host: Convert | None = None
     """Set when the step is rerun away from its device: gives the host values for a tensor of the module."""
+    guessed: Collection[str] = ()
+    """The names of the module's integer tensors whose values were lost with the device, and are made up."""
     ignored: frozenset[str] = frozenset()
     timeout: float = 120.0
     on_fault: Callable[[str, Exception], None] = field(default=lambda part, error: None)
@@ -63,6 +65,8 @@ class Outcome:
     bad_value: Operand | None = None
     """That operation's operand, or else the first non-finite loss."""
     bad_gradients: dict[str, Operand] = field(default_factory=dict)
+    bad_statistics: list[str] = field(default_factory=list)
+    """The running statistics that a traced step has spoiled."""
     probe: Probe | None = None
     tracer: Tracer | None = None
 
@@ -125,7 +129,10 @@ class _Attempt:
         if step.training != subject.training:
             subject.module.train(step.training)
         observation = Observation(subject.module, step, batch)
-        self.probe = outcome.probe = Probe(observation, subject.ignored, subject.on_fault, live=False)
+        # A NaN may come of a fused kernel that only the run's own numerics reach.
+        self.probe = outcome.probe = Probe(observation, subject.ignored, subject.on_fault, live=self.trace)
+        statistics = vitals.Buffers(subject.module).statistics() if self.trace else []
+        good = [(name, tensor) for name, tensor in statistics if vitals.all_finite(tensor)]
         self.tracer = outcome.tracer = Tracer(observation, recording=self.trace)
         self._gradients: dict[int, Operand] = {}
         with ExitStack() as stack:
@@ -150,6 +157,7 @@ class _Attempt:
                 if not isinstance(error, DebugKitError):
                     self.probe.finish(error)
                 raise
+        outcome.bad_statistics = vitals.not_finite(good)
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         if self.subject.on_host and not tensor.is_cpu:
@@ -195,7 +203,9 @@ class _Attempt:
         subject = self.subject
         self._real_parameters = {id(p) for groups in subject.optimizers for group in groups for p in group["params"]}
         optimizers = [OptimizerStandIn(self.fork(groups), self._before_update) for groups in subject.optimizers]
-        trainer = TrainerStandIn(subject.facts, self.step, optimizers, subject.datamodule, subject.trainer)
+        trainer = TrainerStandIn(
+            subject.facts, self.step, optimizers, subject.module, subject.datamodule, subject.trainer
+        )
         for layer in subject.module.modules():
             if isinstance(layer, compat.classes("LightningModule")):
                 compat.attach_trainer(layer, trainer)

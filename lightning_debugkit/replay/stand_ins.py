@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from torch import Tensor
 
 from lightning_debugkit.capture.steps import Step
@@ -15,6 +18,8 @@ from lightning_debugkit.capture.steps import Step
 _FACTS = (
     "max_epochs",
     "max_steps",
+    "min_epochs",
+    "min_steps",
     "global_rank",
     "local_rank",
     "node_rank",
@@ -26,9 +31,15 @@ _FACTS = (
     "precision",
     "accumulate_grad_batches",
     "num_training_batches",
+    "num_val_batches",
+    "num_test_batches",
+    "num_sanity_val_steps",
+    "val_check_interval",
+    "check_val_every_n_epoch",
     "log_every_n_steps",
     "fast_dev_run",
     "gradient_clip_val",
+    "should_stop",
 )
 _STAGE_FLAGS = {
     "training": ("train",),
@@ -80,6 +91,7 @@ class OptimizerStandIn:
         self.defaults = {key: value for key, value in groups[0].items() if key != "params"} if groups else {}
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self._on_step = on_step
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
 
     def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
         result = closure() if closure else None
@@ -110,7 +122,13 @@ class TrainerStandIn:
     """Answers as the Trainer did during one step. What it does not know, it asks the real one, if that is there."""
 
     def __init__(
-        self, facts: dict[str, Any], step: Step, optimizers: list[OptimizerStandIn], datamodule: Any, real: Any
+        self,
+        facts: dict[str, Any],
+        step: Step,
+        optimizers: list[OptimizerStandIn],
+        module: Any,
+        datamodule: Any,
+        real: Any,
     ) -> None:
         vars(self).update(facts, **{flag: step.stage in stages for flag, stages in _STAGE_FLAGS.items()})
         self._real = real
@@ -123,14 +141,22 @@ class TrainerStandIn:
         scheduler = SimpleNamespace(step=Sink(), get_last_lr=lambda: rates, last_epoch=step.global_step)
         self.lr_scheduler_configs = [SimpleNamespace(scheduler=scheduler)] * facts["schedulers"]
         if real is None:
-            self.state = SimpleNamespace(stage=step.stage, fn="fit" if step.training else step.stage)
-            self.callback_metrics: dict[str, Any] = {}
+            function = "fit" if step.stage in ("train", "sanity_check") else step.stage
+            self.state = SimpleNamespace(stage=RunningStage(step.stage), fn=TrainerFn(function))
+            self.lightning_module = self.model = module
+            vars(self).update(callback_metrics={}, logged_metrics={}, progress_bar_metrics={}, callbacks=[])
+            if isinstance(batches := facts["num_training_batches"], int):
+                self.train_dataloader = DatasetStandIn(stored_length=batches, dataset=Sink())
             alone = facts["world_size"] == 1
             collective = (lambda data=None, *_, **__: data) if alone else _refuse_collective
             names = ("all_gather", "reduce", "broadcast", "barrier")
             self.strategy = SimpleNamespace(root_device=torch.device("cpu"), **dict.fromkeys(names, collective))
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("log_dir", "default_root_dir"):  # what a rerun writes must not land among the user's files
+            if "_scratch" not in vars(self):
+                self._scratch = tempfile.TemporaryDirectory(prefix="debugkit-")
+            return self._scratch.name
         if self._real is None:
             raise AttributeError(f"a replay has no trainer.{name}")
         return getattr(self._real, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ from lightning_debugkit.replay.stand_ins import GaveUp
 from lightning_debugkit.rules.call import operation_name
 
 NAN, POSITIVE, NEGATIVE = 1, 2, 3
+
+_MASKING = {"where", "index", "index_select", "index_put", "masked_select", "masked_fill", "nan_to_num", "nansum"}
+_CHECK_LINES = 5
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 def kinds_of(tensor: Tensor) -> Tensor | None:
@@ -43,6 +47,8 @@ class Site:
     nodes: list[Node] = field(default_factory=list)
     """Its results and operands, from which samples are found."""
     finite: bool = True
+    gradient_of: str | None = None
+    """The operation whose backward called this one under ``create_graph=True``. The place is then that operation's."""
 
 
 @dataclass(eq=False)
@@ -88,6 +94,10 @@ class Tracer(compat.TorchDispatchMode):
         self.observation = observation
         self.lineage = Lineage(observation.inventory)
         self.lineage.add_batch(observation.leaves)
+        self.masked = False
+        """Whether a forward operation has masked a NaN or Inf away."""
+        self._tested: tuple[Operand, Location | None] | None = None
+        """The last non-finite tensor that the step compared or read, as a check for NaN does, and where."""
         self._events: dict[int, list[Event]] = {}
         self._sites: dict[int, Site] = {}
 
@@ -99,6 +109,15 @@ class Tracer(compat.TorchDispatchMode):
         events = reversed(self._events.get(_storage(tensor), ()))
         writers = [event for event in events if event.writes or event.output is tensor]
         return Operand(values, kinds, self.lineage.node(tensor), writers)
+
+    def rejected_by(self, error: BaseException) -> Operand | None:
+        """The non-finite tensor that was tested on the line that raised, or just above the user's own ``raise``."""
+        frames = list(source.frames_of(error))
+        operand, tested_at = self._tested or (None, None)
+        if not tested_at or not (raised_at := source.user_line(frames)) or raised_at.file != tested_at.file:
+            return None
+        reach = 0 if source.kind_of(frames[0][0]) == source.FRAMEWORK else _CHECK_LINES
+        return operand if 0 <= raised_at.line - tested_at.line <= reach else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -115,6 +134,9 @@ class Tracer(compat.TorchDispatchMode):
 
     def _record(self, func: Any, args: Any, before: Any, kwargs: Any, result: Any, *, in_place: bool) -> None:
         outputs = list(tensors_in(result))
+        tests = isinstance(result, float) or (outputs and outputs[0].dtype is torch.bool)
+        if tests and (tested := next(filter(None, map(self.operand, tensors_in(args))), None)):
+            self._tested = tested, source.user_line(source.stack())
         if not outputs:
             return
         bad = [(i, output, kinds) for i, output in enumerate(outputs) if (kinds := kinds_of(output)) is not None]
@@ -128,10 +150,10 @@ class Tracer(compat.TorchDispatchMode):
         if running is None:
             site = self._forward_site(name, func, args, kwargs, result)
             site.finite = not bad
+            if name in _MASKING and not bad:
+                self.masked |= any(kinds_of(values) is not None for _, values in pairs)
         else:
-            numbers = sorted(self._sites) if bad else []
-            nearest = bisect_right(numbers, running[0])
-            site = self._sites[numbers[nearest - 1]] if nearest else None
+            site = self._site_of(running[0]) if bad else None
         for position, output, kinds in bad:
             view = not in_place and any(_storage(output) == _storage(tensor) for tensor, _ in pairs)
             view |= bool(getattr(func, "is_view", False))
@@ -141,6 +163,13 @@ class Tracer(compat.TorchDispatchMode):
             key = _storage(pairs[0][0] if view and pairs else output)
             self._events.setdefault(key, []).append(event)
 
+    def _site_of(self, node_number: int) -> Site | None:
+        if node_number in self._sites:
+            return self._sites[node_number]
+        numbers = sorted(self._sites)
+        nearest = bisect_right(numbers, node_number)
+        return self._sites[numbers[nearest - 1]] if nearest else None
+
     def _forward_site(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> Site:
         operands = [self.lineage.node(tensor) for tensor in tensors_in(args)]
         self.lineage.record(name, func, args, kwargs, result)
@@ -148,9 +177,32 @@ class Tracer(compat.TorchDispatchMode):
         site = Site(
             name, *source.locate(source.stack()), layer, [*map(self.lineage.node, tensors_in(result)), *operands]
         )
+        if (running := compat.backward_node()) and _called_by_autograd() and (forward := self._site_of(running[0])):
+            site = replace(forward, op=name, nodes=site.nodes, gradient_of=forward.gradient_of or forward.op)
         # Autograd has numbered this operation's node just before dispatching it.
-        self._sites.setdefault(compat.newest_node_number(), site)
+        if (number := compat.newest_node_number()) not in self._sites:
+            self._sites[number] = site if torch.is_grad_enabled() else _custom_function(site)
         return site
+
+
+def _called_by_autograd() -> bool:
+    """Whether a built-in backward is running, and not Python code under it, such as a checkpoint's recomputation."""
+    for frame, _ in source.stack():
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.autograd"):
+            return frame.f_code.co_name != "apply"
+        if module == "torch.utils.checkpoint" or source.kind_of(frame) != source.FRAMEWORK:
+            break
+    return False
+
+
+def _custom_function(site: Site) -> Site:
+    """Within the forward of an ``autograd.Function``, the autograd node belongs to the call of its ``apply``."""
+    for frame, _ in source.stack():
+        if frame.f_code is _APPLY:
+            location, inside = source.locate(source.stack(frame))
+            return replace(site, op=frame.f_locals["cls"].__name__, location=location, inside=inside)
+    return site
 
 
 def _storage(tensor: Tensor) -> int:

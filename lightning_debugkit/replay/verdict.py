@@ -47,6 +47,9 @@ def explain_error(subject: Subject, step: Step, error_type: str) -> Verdict:
     outcome = rerun(subject, step)
     if outcome.asserted:
         return explain_nonfinite(subject, [step])
+    checked = not outcome.finding and outcome.error and failures.may_come_of_nan(outcome.error)
+    if checked and (traced := explain_nonfinite(subject, [step])).finding:
+        return traced
     if outcome.finding or (outcome.error and type(outcome.error).__name__ == error_type):
         return Verdict(outcome.finding or _step_failed(outcome), 0, error=outcome.error)
     verdict = Verdict(error=outcome.error)
@@ -70,6 +73,9 @@ def explain_assert(subject: Subject, steps: Sequence[Step], *, real_weights: boo
             verdict.hindered_by(outcome)
             if outcome.gave_up and "timed out" in outcome.gave_up:
                 break
+            continue
+        if finding and not finding.evidence.get("rows") and (name := _used_guess(outcome, subject.guessed)):
+            verdict.problems.append(f"with made-up values for {name}, which may be to blame: {finding.message}")
             continue
         if finding and not by_weights:
             return Verdict(finding, position, error=outcome.error)
@@ -111,6 +117,10 @@ def _origin(outcome: Outcome, preferred: Collection[str]) -> Finding | None:
         return outcome.finding
     gradients = sorted(outcome.bad_gradients.items(), key=lambda item: item[0] not in preferred)
     operand = outcome.bad_value or (gradients[0][1] if gradients else None)
+    if outcome.error and outcome.tracer and failures.may_come_of_nan(outcome.error):
+        operand = operand or outcome.tracer.rejected_by(outcome.error)
+    if operand is None and (names := outcome.bad_statistics):
+        return nonfinite.bad_state(names, names[0].rpartition(".")[0], "statistics")
     if operand is None or outcome.tracer is None or outcome.probe is None:
         return None
     if (finding := find_origin(outcome.tracer, operand)) is None:
@@ -122,6 +132,16 @@ def _origin(outcome: Outcome, preferred: Collection[str]) -> Finding | None:
     if outcome.asserted:
         finding.notes.append(f"it reached {outcome.asserted}, which fails on NaN and Inf")
     return finding
+
+
+def _used_guess(outcome: Outcome, guessed: Collection[str]) -> str | None:
+    """The name of a made-up tensor that the step has used."""
+    assert outcome.probe is not None
+    observation = outcome.probe.observation
+    for tensor, held in observation.inventory.tensors.values():
+        if held.name in guessed and observation.lineage.node(tensor).consumers:
+            return held.name
+    return None
 
 
 def _could_assert(outcome: Outcome) -> bool:

@@ -43,6 +43,8 @@ class Substitutes:
         self._state: dict[str, Any] | None = None
         self._generator = torch.Generator().manual_seed(0)
         self.from_checkpoint = self.made_up = 0
+        self.guessed: set[str] = set()
+        """The names of the made-up tensors that may serve as indices."""
 
     def get(self, name: str, shape: list[int], dtype: torch.dtype, *, parameter: bool) -> Tensor:
         stored = self._checkpoint().get(name)
@@ -51,6 +53,7 @@ class Substitutes:
             return stored.to(dtype)
         self.made_up += parameter
         if not dtype.is_floating_point:
+            self.guessed.add(name)
             return torch.zeros(shape, dtype=dtype, device="cpu")
         if len(shape) < 2:
             return torch.full(shape, 0.0 if "bias" in name or "mean" in name else 1.0, dtype=dtype, device="cpu")

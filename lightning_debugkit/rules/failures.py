@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 
 from lightning_debugkit.findings import DebugKitError, Finding, Location, first_line
@@ -60,6 +61,11 @@ _PEER_LOST = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Socket closed|Broken pipe|remote process exited|ncclRemoteError"
     r"|communicator was aborted|Timed out waiting \d+ms|collective operation timeout|Application timeout caused pair"
 )
+_ABOUT_NAN = re.compile(
+    r"\b(is)?(nans?|infs?|finite)\b|should be between 0 and 1|probability tensor contains|\bp_in\b"
+    r"|to satisfy the constraint|to be within the support",
+    re.IGNORECASE,
+)
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
@@ -98,6 +104,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or _matches(_OUT_OF_MEMORY, error)
     )
+
+
+def may_come_of_nan(error: BaseException) -> bool:
+    """Whether this reads like a check that NaN fails: torch's own, a distribution's, or an assert of the user's."""
+    line = "".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__, -1))
+    return bool(_ABOUT_NAN.search(str(error)) or (isinstance(error, AssertionError) and _ABOUT_NAN.search(line)))
 
 
 def is_peer_lost(error: BaseException) -> bool:

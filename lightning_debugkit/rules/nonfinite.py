@@ -82,6 +82,19 @@ def bad_input(field: str, value: float, count: int, used_at: Location | None) ->
     )
 
 
+def is_softmax(op: str) -> bool:
+    return "softmax" in op or "attention" in op or "transformer" in op
+
+
+def bad_outsider(value: float, shape: tuple[int, ...]) -> Finding:
+    """A non-finite tensor that is neither in the batch nor on the module, and that no operation of the step made."""
+    return NONFINITE_FORWARD.finding(
+        f"a tensor of shape {shape} already held {value_name(value)} when this line used it: it was made before the "
+        "step, or outside torch",
+        "check how it is computed, for instance for a division by zero",
+    )
+
+
 def bad_forward(op: str, result: float, operands: Sequence[float | None], where: str, dtype: str) -> Finding:
     """An operation that made a non-finite value.
 
@@ -98,6 +111,11 @@ def bad_forward(op: str, result: float, operands: Sequence[float | None], where:
     )
 
 
+def is_singular(finding: Finding) -> bool:
+    """Whether an operation failed on values of ordinary size, so that nothing has overflowed."""
+    return "op" in finding.evidence and finding.code != FP16_OVERFLOW.name and "overflow" not in finding.message
+
+
 def _cause(op: str, operands: list[float], dtype: str) -> tuple[str, str]:
     first, second = [*operands, math.nan, math.nan][:2]
     if op in ("div", "floor_divide", "remainder", "fmod") and second == 0:
@@ -106,6 +124,8 @@ def _cause(op: str, operands: list[float], dtype: str) -> tuple[str, str]:
         return "the divisor is 0", _EPSILON
     if op in ("log", "log2", "log10", "log1p", "logit"):
         return f"its argument is {first:g}", f"{_EPSILON}; for log(softmax(x)) use log_softmax, likewise logsigmoid"
+    if op == "xlogy":
+        return f"it takes the logarithm of {second:g}", "pass probabilities; for log-probabilities set log_target=True"
     if op in ("sqrt", "rsqrt") or (op == "pow" and first < 0 and second % 1):
         return f"its argument is negative ({first:g})", "clamp the argument first: .clamp_min(1e-12)"
     if op == "pow" and first == 0:
@@ -114,7 +134,9 @@ def _cause(op: str, operands: list[float], dtype: str) -> tuple[str, str]:
         return f"its argument {first:g} overflows {dtype}", "subtract the maximum first, use logsumexp, or clamp it"
     if op in ("acos", "asin", "atanh", "acosh", "erfinv"):
         return f"its argument {first:.9g} is outside its domain", "clamp the argument to just inside the domain"
-    if "softmax" in op or "attention" in op:
+    huge = any(abs(value) > (100 if dtype == "float16" else 1e9) for value in operands)
+    infinite = any(map(math.isinf, operands))
+    if is_softmax(op) and (infinite or not huge or "softmax" in op):
         return "every entry of a row is -inf (a fully masked row)", (
             "leave one position unmasked in every row, drop empty sequences, or mask with torch.finfo(dtype).min"
         )
@@ -129,7 +151,9 @@ def _cause(op: str, operands: list[float], dtype: str) -> tuple[str, str]:
     if all(math.isnan(value) for value in operands):
         return "its input is empty", "handle the empty selection: sum, and divide by the count clamped to at least 1"
     magnitudes = listed(f"{value:.3g}" for value in operands if not math.isnan(value))
-    if any(abs(value) > (100 if dtype == "float16" else 1e9) for value in operands):
+    if infinite and op in ("add", "sub", "rsub", "mul", "div", "pow"):
+        return f"it was given an infinite number ({magnitudes})", "check how that number is computed"
+    if huge:
         return f"its operands ({magnitudes}) overflow {dtype}", "normalise or clamp the values that reach it"
     return f"it is undefined for its operands ({magnitudes})", "keep the operands inside the operation's domain"
 

@@ -12,6 +12,7 @@ from lightning_debugkit.capture import vitals
 from lightning_debugkit.capture.steps import Step, loss_of
 from lightning_debugkit.compat import lightning as compat
 from lightning_debugkit.findings import DebugKitError, Finding, Severity
+from lightning_debugkit.rules import nonfinite as rules
 from lightning_debugkit.run import origins
 from lightning_debugkit.run.session import Session
 
@@ -29,9 +30,9 @@ class EvaluationWatch:
         self._spoiled: set[str] = set()
         self._finding: Finding | None = None
 
-    def add(self, step: Step, output: Any) -> None:
+    def add(self, step: Step, output: Any, *, losses_count: bool) -> None:
         losses: dict[str | None, Tensor] = {}
-        if step.stage != "predict":
+        if losses_count and step.stage != "predict":
             if (loss := loss_of(output)) is not None:
                 losses[None] = loss
             losses |= {
@@ -65,9 +66,18 @@ class EvaluationWatch:
             self._finding.count += 1
             return
         self._finding, _ = origins.diagnose(self._session, [step], loss)
+        self._restate_weights(self._finding, step)
         self._finding.severity = Severity.WARNING
         self._finding.evidence["subject"] = "evaluation"
         self._session.report(self._finding, step)
+
+    def _restate_weights(self, finding: Finding, step: Step) -> None:
+        """Where this run has not trained yet, no update is to blame for bad weights."""
+        names = finding.evidence.get("tensors")
+        untrained = step.stage == "sanity_check" or self._session.trainer.state.fn != "fit"
+        if names and untrained and names[0] in dict(origins.weights_of(self._session.module)):
+            restated = rules.bad_state(names, finding.module, "start")
+            finding.message, finding.fix = restated.message, restated.fix
 
 
 def stop_for_operand(session: Session, step: Step) -> None:

@@ -22,7 +22,8 @@ from lightning_debugkit.run import origins
 from lightning_debugkit.run.session import Session
 from lightning_debugkit.run.state_watch import StateWatch
 
-_DIAGNOSED_AGAIN_AT = (8, 64, 512, 4096)
+_ALWAYS_DIAGNOSED = 8
+"""Two faults can look alike from outside, so this many are rerun, and after them the 16th, the 32nd and so on."""
 _PEER_SECONDS = 60
 
 
@@ -106,7 +107,7 @@ class Responder:
         kind += (incident.suspect.batch is not None and origins.bad_input(incident.suspect) is not None,)
         self._occurrences[kind] += 1
         finding = self._known.get(kind)
-        if stops or bad_weights or finding is None or self._occurrences[kind] in _DIAGNOSED_AGAIN_AT:
+        if stops or bad_weights or finding is None or _due(self._occurrences[kind], finding, streak):
             finding, step = (bad_weights, incident.steps[-1]) if bad_weights else self._diagnose(incident, names)
             assert finding is not None
             finding.evidence["nonfinite"] = True
@@ -117,7 +118,10 @@ class Responder:
                 self.stop(finding, step, incident, weights_good=incident.in_time and not bad_weights)
             if not harmless:
                 finding.severity = Severity.WARNING
-                finding.notes.append(_consequence(incident, harmful, can_skip))
+                if session.config.strict and finding.code not in session.ignored:  # reporting it raises
+                    self.rescue(finding, weights_good=incident.in_time and not bad_weights)
+                else:
+                    finding.notes.append(_consequence(incident, harmful, can_skip))
             self._known[kind] = finding
             session.report(finding, step)
         else:
@@ -145,12 +149,16 @@ class Responder:
                 bad, bad[0].rpartition(".")[0], "statistics"
             )
             return origins.weigh(session, finding), incident.suspect
+        may_be_scale = incident.scaled and incident.loss is None and not incident.asserted
+        if may_be_scale and origins.finite_when_rerun(session, incident.steps):
+            return rules.scaler_overflow(), incident.suspect
         if incident.in_time or not incident.damaging:
-            verdict = origins.trace(session, incident.steps, names or ["any"] * incident.gradients)
+            verdict = self._trace(incident.steps, names or ["any"] * incident.gradients)
         else:
             verdict = Verdict(problems=["with every_n_steps above 1 the weights had already been updated"])
         loss = float("nan") if incident.asserted and incident.loss is None else incident.loss
-        if verdict.finding is None and loss is None and incident.scaled:
+        # An overflow in an unscaled fp16 backward is the scaler's business too: its scale can fall below 1.
+        if may_be_scale and (verdict.finding is None or verdict.finding.code == rules.FP16_OVERFLOW.name):
             return rules.scaler_overflow(), incident.suspect
         finding, step = origins.conclude(session, verdict, incident.steps, incident.suspect, loss, names)
         if verdict.finding is None and loss is None and session.trainer.world_size > 1 and finding.code != "divergence":
@@ -159,6 +167,19 @@ class Responder:
             restated = rules.bad_state(self._state.bad_at_start, finding.module, "start")
             finding.message, finding.fix = restated.message, restated.fix
         return finding, step
+
+    def _trace(self, steps: list[Step], names: list[str]) -> Verdict:
+        """A step that has changed a buffer, perhaps spoiled it, shows its fault only with the buffer's old value."""
+        verdict = origins.trace(self._session, steps, names)
+        if verdict.problems or (verdict.finding and verdict.finding.code != rules.NONFINITE_STATE.name):
+            return verdict
+        present = vitals.Buffers(self._session.module)
+        self._state.buffers.restore()
+        try:
+            earlier = origins.trace(self._session, steps, names)
+        finally:
+            present.restore()
+        return earlier if earlier.finding else verdict
 
     def _count(self, finding: Finding) -> None:
         for known in self._session.collector.own.findings:
@@ -229,6 +250,12 @@ class Responder:
                 waiting.pop()
             else:
                 time.sleep(0.1)
+
+
+def _due(occurrence: int, known: Finding, streak: int) -> bool:
+    # A GradScaler overflows in a row while it finds its scale, and then only once in thousands of steps.
+    after_good_steps = known.severity is Severity.NOTE and streak == 1 and occurrence <= _ALWAYS_DIAGNOSED**2
+    return after_good_steps or occurrence <= _ALWAYS_DIAGNOSED or occurrence.bit_count() == 1
 
 
 def _consequence(incident: Incident, harmful: bool, skipped: bool) -> str:

@@ -18,6 +18,7 @@ from lightning_debugkit.capture.steps import Step
 from lightning_debugkit.capture.trees import leaves, path_name
 from lightning_debugkit.compat.torch import is_plain
 from lightning_debugkit.findings import Finding
+from lightning_debugkit.replay.rerun import rerun
 from lightning_debugkit.replay.verdict import Verdict, explain_nonfinite
 from lightning_debugkit.rules import nonfinite as rules
 from lightning_debugkit.run.session import Session
@@ -34,9 +35,18 @@ def trace(session: Session, steps: Sequence[Step], bad_gradients: Collection[str
     guard = session.steps.float_guard
     with guard.paused() if guard else nullcontext():
         verdict = explain_nonfinite(session.subject(), steps, bad_gradients)
-    if verdict.finding is not None:
-        verdict.finding.source = "replay"
+    if (finding := verdict.finding) is not None:
+        finding.source = "replay"
+        if finding.code == rules.NONFINITE_INPUT.name and session.trainer.precision == "16-true":
+            finding.notes.append('precision="16-true" has cast the batch, which makes Inf of any value above 65504')
     return verdict
+
+
+def finite_when_rerun(session: Session, steps: Sequence[Step]) -> bool:
+    """Much cheaper than `trace`, for steps that are probably healthy."""
+    guard = session.steps.float_guard
+    with guard.paused() if guard else nullcontext():
+        return not session.sharded and all(rerun(session.subject(), step).clean for step in steps)
 
 
 def diagnose(session: Session, steps: Sequence[Step], loss: float | None = math.nan) -> tuple[Finding, Step]:
@@ -61,7 +71,8 @@ def weigh(session: Session, finding: Finding, *, device_alive: bool = True) -> F
     """Divergence takes precedence over the operation that happened to overflow."""
     if finding.code not in _YIELD_TO_DIVERGENCE:
         return finding
-    diverged = session.trend.divergence(weight_norm(session.module) if device_alive else math.nan)
+    norm = weight_norm(session.module) if device_alive else math.nan
+    diverged = session.trend.divergence(norm, singular=rules.is_singular(finding), lr=_highest_rate(session))
     if diverged is None:
         names = finding.evidence.get("tensors")
         if names and any(_eps_vanishes(optimizer) for optimizer in session.trainer.optimizers) and session.trend.first:
@@ -98,6 +109,13 @@ def bad_input(step: Step) -> Finding | None:
             finding.evidence["rows"] = Owners(step.sources, found).rows(Node(root=path, shape=tuple(bad.shape)), bad)
             return finding
     return None
+
+
+def _highest_rate(session: Session) -> float | None:
+    """Among several learning rates, the likeliest to have made the run diverge."""
+    rates = [group.get("lr") for optimizer in session.trainer.optimizers for group in optimizer.param_groups]
+    known = [rate for rate in rates if isinstance(rate, int | float)]
+    return max(known) if len(set(known)) > 1 else None
 
 
 def _eps_vanishes(optimizer: Any) -> bool:

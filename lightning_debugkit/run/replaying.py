@@ -61,12 +61,12 @@ class Replayer:
 
     def save_for_nonfinite(self, steps: Sequence[Step], finding: Finding) -> None:
         if not self._session.sharded:
-            self._save(*self._case("nonfinite", finding.headline, steps, lost=False))
+            self._save(self._case("nonfinite", finding.headline, steps, lost=False), self._values(lost=False))
 
     def _after_error(self, error: BaseException, step: Step) -> Finding:
         session = self._session
-        case, values = self._case("error", first_line(error), [step], lost=False)
-        self._save(case, values)
+        case = self._case("error", first_line(error), [step], lost=False)
+        self._save(case, self._values(lost=False))
         verdict = case.judge()
         if verdict.error is not None and failures.is_assert(verdict.error):
             raise verdict.error
@@ -83,13 +83,18 @@ class Replayer:
         session = self._session
         steps = [step for step in session.steps.history.steps if step.stage and step.batch is not None]
         steps += filter(None, [session.steps.pending()])
-        case, values = self._case("assert", first_line(error), list(dict.fromkeys(steps)), lost=True)
+        case = self._case("assert", first_line(error), list(dict.fromkeys(steps)), lost=True)
         if session.sharded:
             verdict = Verdict(problems=["the weights are sharded, and no rank has them all"])
         elif not steps:
             verdict = Verdict(problems=["no batch was kept: none had begun, or the step reads from dataloader_iter"])
         else:
-            verdict = self._replay(case, values)
+            try:
+                verdict = self._replay(case, self._values(lost=True))
+            except RuntimeError as again:
+                if not failures.is_assert(again):
+                    raise
+                verdict = Verdict(problems=["something on the module needs the lost device even to be looked at"])
 
         if verdict.finding is not None:
             finding, step = (
@@ -133,13 +138,17 @@ class Replayer:
 
     def _case(
         self, kind: Literal["assert", "error", "nonfinite"], error: str, steps: Sequence[Step], *, lost: bool
-    ) -> tuple[Case, HostValues]:
-        session, snapshot = self._session, self._snapshot
-        on_host = session.device.type == "cpu"
-        readable = not lost and size_in_bytes(session.module.parameters()) <= session.host_memory
-        weights = "the weights at the failure" if on_host or readable else f"the weights of step {snapshot.step}"
-        case = Case(kind, error, session.subject(), steps, weights, compat.latest_checkpoint(session.trainer))
-        return case, HostValues(session.module, snapshot.tensors, readable=readable)
+    ) -> Case:
+        session = self._session
+        current = session.device.type == "cpu" or self._readable(lost=lost)
+        weights = "the weights at the failure" if current else f"the weights of step {self._snapshot.step}"
+        return Case(kind, error, session.subject(), steps, weights, compat.latest_checkpoint(session.trainer))
+
+    def _values(self, *, lost: bool) -> HostValues:
+        return HostValues(self._session.module, self._snapshot.tensors, readable=self._readable(lost=lost))
+
+    def _readable(self, *, lost: bool) -> bool:
+        return not lost and size_in_bytes(self._session.module.parameters()) <= self._session.host_memory
 
     def _save(self, case: Case, values: HostValues) -> Path | None:
         """Write the capsule, and a report that points to it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from lightning_debugkit.run.session import Session
 
 _EVERY = 100
 _EARLY = (1, 4, 16)
+_MOMENTUM = re.compile(r"(exp_avg|momentum_buffer) for ")
 
 
 class StateWatch:
@@ -42,10 +44,16 @@ class StateWatch:
             return None
         self.bad_at_start = vitals.not_finite(weights)
         self._passed_over = {*self.bad_at_start, *vitals.not_finite(others)}
-        state = [name for name, tensor in self._optimizer_state() if tensor.isnan().any()]
+        # An infinite divisor, such as Adam's exp_avg_sq, only freezes its weights. An infinite momentum ruins them.
+        bad = [(name, tensor) for name, tensor in self._optimizer_state() if name in self._passed_over]
+        state = [name for name, tensor in bad if tensor.isnan().any() or _MOMENTUM.search(name)]
         if names := vitals.not_finite(self.buffers.statistics()) + state:
             return rules.bad_state(names, names[0].rpartition(".")[0] if not state else None, "start")
-        return None
+        if not bad:
+            return None
+        finding = rules.bad_state([name for name, _ in bad], None, "optimizer")
+        finding.severity = Severity.WARNING
+        return finding
 
     def check_end(self) -> Finding | None:
         """No loss follows the last update, so look at what it has left."""

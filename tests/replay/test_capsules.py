@@ -2,6 +2,7 @@
 
 import errno
 import json
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ from torch import nn
 
 from lightning_debugkit import DebugKit
 from lightning_debugkit.cli import main
+from lightning_debugkit.replay.capsule import find
 from tests.helpers import Model, debugkit, failed, fit, line_of, loader, stopped
-from tests.run.test_nonfinite import division, with_switch
+from tests.run.test_nonfinite import division, poisoned, with_switch
 
 
 def narrows_late(self, batch):
@@ -148,3 +150,26 @@ def test_number_and_size_are_capped():
     assert capsule_of(kit).exists()
     failed(RuntimeError, Model(narrows_late, nn.Linear(8, 9000)), kit=(kit := DebugKit(replay={"max_capsule_mb": 0.1})))
     assert "max_capsule_mb" in kit.report.not_checked["capsule"]
+
+
+def test_running_statistics_that_overflow_reproduce():
+    model = Model(net=nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4)))
+    stopped(model, poisoned(value=1e25), kit=(kit := DebugKit()))
+    status, output = debugkit("replay", capsule_of(kit))
+    assert (status, "error[nonfinite-state]: net.0.running_var" in output) == (0, True), output
+
+
+def test_a_notebook_class_with_a_cached_property_is_saved():
+    class Notebook(Model):
+        @cached_property
+        def scale(self):
+            return 2
+
+    failed(RuntimeError, Notebook(narrows_late), kit=(kit := DebugKit()))
+    assert kit.report.capsules
+
+
+def test_a_capsule_that_another_run_has_just_removed_is_passed_over(capsule, monkeypatch):
+    (manifest := capsule / "capsule.json").unlink()
+    monkeypatch.setattr(Path, "glob", lambda *_: [manifest])
+    assert find([capsule.parent]) == []

@@ -127,6 +127,10 @@ class Demanding(pl.LightningModule):
         x, y = batch["x"], batch["y"]
         x = x + torch.zeros(8).to("sim:0") + torch.zeros(8, device=self.device) * self.trainer.max_epochs
         x = self.activation(self.compiled(self.tied(self.first(self.new(self.old(x))))))
+        assert (self.trainer.state.stage.value, len(self.trainer.train_dataloader)) == ("train", 20)
+        assert self.trainer.lightning_module is self
+        _ = self.trainer.logged_metrics, self.trainer.val_check_interval, self.optimizers().state
+        Path(self.trainer.default_root_dir, f"written-by-{os.getpid()}").touch()
         loss = F.cross_entropy(self.head(x) * (self.trainer.datamodule.scale + self.current_epoch), y)
         self.optimizers().zero_grad()
         self.manual_backward(loss)
@@ -146,7 +150,7 @@ class OneBased(pl.LightningDataModule):
         return loader(x, y + 1)
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
-        return {"x": batch[0], "y": batch[1] - self.trainer.training}
+        return {"x": batch[0], "y": batch[1] - int(self.trainer.training)}
 
 
 @in_own_process
@@ -157,6 +161,7 @@ def test_a_demanding_module():
     finding = kit.report.worst
     assert (finding.code, finding.samples, finding.module) == ("label-out-of-range", [BAD_SAMPLE], "head"), finding
     assert kit.report.capsules
+    assert [path.name for path in Path().rglob("written-by-*")] == [f"written-by-{os.getpid()}"]
     rows = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
     column = rows[0].split(",").index("pid")
     assert {row.split(",")[column] for row in rows[1:]} <= {str(os.getpid()), ""}
@@ -168,6 +173,36 @@ def test_a_module_that_cannot_be_pickled_is_replayed_in_process():
     assert failed(RuntimeError, model, faulty_loader(), kit=kit, **sim()).samples == [BAD_SAMPLE]
     assert "cannot be serialised" in kit.report.not_checked["capsule"]
     assert (sim_state().errors, model.net[0].weight.device.type) == (1, "sim")
+
+
+def caching_step(self, batch):
+    if self.columns is None and self.global_step == self.cached_at:
+        self.columns = torch.arange(1, 9, device=self.device)
+    x = batch[0] if self.columns is None else batch[0].index_select(1, self.columns - 1)
+    return F.cross_entropy(self.net(x), batch[1])
+
+
+@in_own_process
+def test_a_table_that_a_step_has_cached_is_kept_or_not_blamed():
+    for cached_at, code in ((0, "label-out-of-range"), (8, "not-reproduced")):
+        model = Model(caching_step, columns=None, cached_at=cached_at, lock=threading.Lock())
+        finding = failed(RuntimeError, model, faulty_loader(), kit=replay_only(), **sim())
+        assert (finding.code, "made-up values for columns" in str(finding)) == (code, bool(cached_at)), finding
+
+
+@in_own_process
+def test_a_module_that_reads_the_device_when_it_is_looked_at_still_gets_a_finding():
+    class Reader:
+        def __init__(self, layer):
+            self.layer = layer
+
+        @property
+        def __dict__(self):
+            return {"size": self.layer.bias.sum().item()} if sim_state().errors else {}
+
+    device, net = sim(), mlp()
+    finding = failed(RuntimeError, Model(net=net, reader=Reader(net[0])), faulty_loader(), kit=replay_only(), **device)
+    assert (finding.code, "needs the lost device" in str(finding)) == ("not-reproduced", True), finding
 
 
 @in_own_process

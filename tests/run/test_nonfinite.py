@@ -1,6 +1,7 @@
 import copy
 import math
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torchmetrics import SumMetric
 
-from lightning_debugkit import DebugKit
+from lightning_debugkit import DebugKit, DebugKitError
 from tests.helpers import (
     Model,
     alarms,
@@ -456,3 +457,219 @@ def test_the_trend_has_the_true_gradient_norm():
     report = fit(model, limit_train_batches=1)
     expected = math.hypot(*(parameter.grad.norm().item() for parameter in model.parameters()))
     assert report.trend[0][2] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+@pytest.mark.parametrize("last", [nn.Identity, nn.Tanh])
+def test_an_infinite_input_is_neither_a_mask_nor_a_gradient_fault(value, last):
+    finding = stopped(Model(net=nn.Sequential(nn.Linear(8, 4), last())), poisoned(value=value))
+    assert (finding.code, finding.samples, finding.module) == ("nonfinite-input", [42], "net.0")
+
+
+def test_nan_labels_that_are_masked_too_late_are_a_gradient_fault():
+    def step(self, batch):
+        errors = (self.net(data(8)[0])[:, 0] - batch[0][:, 1]) ** 2
+        return errors[~errors.isnan()].mean()
+
+    finding = stopped(Model(step), poisoned())
+    assert (finding.code, line_of(finding)[:8]) == ("nonfinite-gradient", "errors =")
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_a_fully_masked_row_in_multihead_attention(need_weights):
+    def step(self, batch):
+        x, padding = batch[0].view(8, 2, 4), (batch[2] == 0).expand(8, 2)
+        attended = self.attention(x, x, x, key_padding_mask=padding, need_weights=need_weights)[0]
+        return CE(self.net(attended.reshape(8, 8)), batch[1])
+
+    model = Model(step, attention=nn.MultiheadAttention(4, 2, batch_first=True))
+    if need_weights:
+        finding = stopped(model, with_switch())
+        assert ("fully masked row" in finding.message, finding.module, finding.samples) == (True, "attention", [42])
+    else:  # the fused kernel gives zeros for such a row
+        assert alarms(fit(model, with_switch())) == []
+
+
+def test_values_from_outside_torch_are_not_called_masks():
+    weights = torch.tensor([1, torch.nan, 1, 1])
+    finding = stopped(Model(lambda self, batch: CE(self.net(batch[0]), batch[1], weights)))
+    assert "shape (4,) already held NaN" in finding.message
+
+    def step(self, batch):
+        scaled = self.net(batch[0]) * batch[2].log().mean().item()
+        return CE(scaled, batch[1])
+
+    finding = stopped(Model(step), with_switch())
+    assert (line_of(finding)[:8], "an infinite number" in finding.message) == ("scaled =", True)
+
+
+def test_a_custom_function_is_named_where_it_is_applied():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / ctx.factor, None
+
+    def step(self, batch):
+        logits = Doubled.apply(self.net(batch[0]), batch[2])
+        return CE(logits, batch[1])
+
+    finding = stopped(Model(step), with_switch())
+    assert (finding.evidence["op"], line_of(finding)[:8], finding.samples) == ("Doubled", "logits =", [42])
+
+
+def into_a_distribution(self, batch):
+    means = self.net(batch[0]) * batch[2] / batch[2]
+    return -torch.distributions.Normal(means, 1.0, validate_args=True).log_prob(batch[0][:, :4]).mean()
+
+
+def into_an_assert(self, batch):
+    means = self.net(batch[0]) * batch[2] / batch[2]
+    assert not math.isnan(means.mean().item())
+    return means.mean()
+
+
+@pytest.mark.parametrize("off", ["nonfinite", "replay"])
+@pytest.mark.parametrize(("step", "error"), [(into_a_distribution, ValueError), (into_an_assert, AssertionError)])
+def test_a_nan_that_fails_a_check_in_the_step_is_traced(step, error, off):
+    finding = failed(error, Model(step), with_switch(), kit=DebugKit(**{off: False}))
+    assert (finding.code, line_of(finding)[:7], finding.samples) == ("nonfinite-forward", "means =", [42])
+
+
+def test_masked_labels_are_not_blamed_for_a_check_that_something_else_fails():
+    def step(self, batch):
+        known = ~batch[0][:, 1].isnan()
+        spread = torch.tensor(1.0 if known.all() else -1.0)
+        return torch.distributions.Normal(self.net(batch[0][known]), spread, validate_args=True).mean.mean()
+
+    assert failed(ValueError, Model(step), poisoned()).code == "step-failed"
+
+
+def test_a_buffer_that_the_step_has_spoiled_is_not_the_origin():
+    def step(self, batch):
+        self.centre.lerp_((batch[0] / batch[2]).mean(0), 0.1)
+        return CE(self.net(batch[0] - self.centre), batch[1])
+
+    model = Model(step)
+    model.register_buffer("centre", torch.zeros(8))
+    finding = stopped(model, with_switch())
+    assert (finding.evidence.get("op"), finding.samples, finite(model)) == ("div", [42], True)
+
+
+def test_a_singular_operation_after_a_jump_or_after_healthy_growth_is_no_divergence():
+    def jump(self, batch):
+        return root(self, batch) * (1e5 if self.global_step == 4 else 1)
+
+    def large_targets(self, batch):
+        outputs = self.net(batch[0])
+        return (outputs - 1e4).pow(2).mean() + (outputs * batch[2]).abs().sqrt().mean()
+
+    assert stopped(Model(jump, optimizer=torch.optim.Adam), with_switch()).code == "nonfinite-gradient"
+    assert stopped(Model(large_targets, nn.Linear(8, 1)), with_switch()).code == "nonfinite-gradient"
+
+
+def reconstruction(self, batch):
+    return F.mse_loss(self.net(batch[0]), batch[0])
+
+
+def test_divergence_names_the_highest_learning_rate():
+    def optimizer(weights):
+        first, *others = weights
+        return torch.optim.SGD([{"params": [first], "lr": 1e-3}, {"params": others, "lr": 30}])
+
+    assert "learning rate 30" in stopped(Model(reconstruction, mlp(8), optimizer), max_epochs=20).message
+
+
+@pytest.mark.parametrize("lr", [3, 10, 100])
+def test_divergence_within_the_short_range_of_fp16(lr):
+    model = Model(reconstruction, mlp(8), lambda weights: torch.optim.SGD(weights, lr=lr))
+    assert stopped(model, precision="16-true", max_epochs=20).code == "divergence"
+
+
+def test_a_fault_is_not_taken_for_one_more_overflow_of_the_scaler():
+    report = fit(Model(root), with_switch(60), plugins=scaler(2.0**20))
+    assert (only(report, "fp16-overflow").severity, only(report, "nonfinite-gradient").samples) == ("note", [60])
+
+
+def test_a_scale_that_has_to_fall_below_one_is_no_alarm():
+    model = Model(lambda self, b: CE(self.net(b[0]), b[1]) * 1e7, optimizer=torch.optim.Adam)
+    assert alarms(fit(model, plugins=scaler(1.0), max_epochs=2)) == []
+
+
+def test_skip_diagnoses_two_faults_that_look_alike():
+    def step(self, batch):
+        logits = self.net(batch[0]) / (self.global_step != 2)
+        return CE(logits * torch.tensor(4.0 if self.global_step != 5 else -4.0).sqrt(), batch[1])
+
+    report = fit(Model(step), kit=DebugKit(nonfinite={"action": "skip"}))
+    assert sorted(item.evidence["op"] for item in report.findings if item.severity == "warning") == ["div", "sqrt"]
+
+
+@pytest.mark.parametrize("action", ["skip", "warn"])
+def test_strict_leaves_the_last_good_state_too(action):
+    model, kit = Model(net=mlp(norm=True)), DebugKit(nonfinite={"action": action}, strict=True)
+    assert (stopped(model, poisoned(), kit=kit).code, finite(model)) == ("nonfinite-input", True)
+
+
+def test_validation_does_not_blame_the_updates_for_what_is_known():
+    report = fit(Model(), poisoned(), loader(), kit=DebugKit(nonfinite={"action": "warn"}))
+    assert alarms(report) == ["nonfinite-input"]
+
+    kit = DebugKit(nonfinite={"every_n_steps": 5})
+    assert (stopped(Model(), poisoned(60), loader(), kit=kit).samples, alarms(kit.report)) == (
+        [60],
+        ["nonfinite-input"],
+    )
+
+    model, kit = Model(), DebugKit()
+    model.state_dict()["net.0.weight"][0] = torch.nan
+    trainer(kit).validate(model, loader(), verbose=False)
+    assert "before the first step" in only(kit.report, "nonfinite-state").message
+
+
+@pytest.mark.parametrize(("key", "severity"), [("exp_avg", "error"), ("exp_avg_sq", "warning")])
+def test_infinite_optimizer_state_in_a_checkpoint(key, severity):
+    (run := trainer()).fit(Model(optimizer=torch.optim.Adam), loader())
+    run.optimizers[0].state_dict()["state"][0][key][0] = torch.inf
+    run.save_checkpoint("bad.ckpt")
+    model, kit = Model(optimizer=torch.optim.Adam), DebugKit()
+    with pytest.raises(DebugKitError) if severity == "error" else nullcontext():
+        trainer(kit, max_epochs=2).fit(model, loader(), ckpt_path="bad.ckpt")
+    assert (only(kit.report, "nonfinite-state").severity, finite(model)) == (severity, True)
+
+
+def test_manual_accumulation_blames_the_right_batch():
+    class Accumulating(Model):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(root(self, batch))
+            if batch_idx % 4 == 3:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    finding = stopped(Accumulating(automatic_optimization=False), with_switch())
+    assert (finding.evidence["op"], finding.batch_idx, finding.samples) == ("sqrt", 5, [42])
+
+
+def test_a_gradient_penalty_names_the_forward_line():
+    def step(self, batch):
+        x = batch[0].requires_grad_()
+        roots = (self.net(x).abs() * batch[2]).sqrt()
+        (slopes,) = torch.autograd.grad(roots.sum(), x, create_graph=True)
+        return slopes.pow(2).mean()
+
+    finding = stopped(Model(step), with_switch())
+    assert (line_of(finding)[:7], "gradient of sqrt" in str(finding), finding.samples) == ("roots =", True, [42])
+
+
+def test_a_masked_row_that_only_the_fused_evaluation_kernel_makes_nan_of():
+    def step(self, batch):
+        encoded = self.encoder(batch[0].view(8, 2, 4), src_key_padding_mask=(batch[2] == 0).expand(8, 2))
+        return CE(self.net(encoded.reshape(8, 8)), batch[1])
+
+    model = Model(step, encoder=nn.TransformerEncoderLayer(4, 2, 8, batch_first=True))
+    finding = only(fit(model, with_switch(), with_switch()), "nonfinite-forward")
+    assert ("fully masked row" in finding.message, finding.module, finding.samples) == (True, "encoder", [42])
