@@ -64,7 +64,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
+            module = import_module(f"{__name__}.{home}")
+            if home.startswith(("kit", "callbacks")):  # LightningCLI checks the class's bases before it makes one
+                import_module(f"{__name__}.compat.lightning").adopt_packages()
+            return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -11,7 +11,6 @@ from lightning_debugkit.callbacks.cpu_replay import CpuReplay
 from lightning_debugkit.callbacks.environment_check import EnvironmentCheck
 from lightning_debugkit.callbacks.nonfinite_watch import NonFiniteWatch
 from lightning_debugkit.callbacks.worker_tuner import WorkerTuner
-from lightning_debugkit.capture.steps import Step
 from lightning_debugkit.config import (
     ChecksConfig,
     EnvironmentConfig,
@@ -32,9 +31,12 @@ _CALLBACKS: dict[str, Callable[..., KitCallback]] = {
 
 
 def _to_parts(hook: str) -> Callable[..., None]:
+    having = {kind for kind in _CALLBACKS.values() if hook in vars(kind)}
+
     def forward(self: "DebugKit", *args: Any) -> None:
         for part in self._parts:
-            getattr(part, hook)(*args)
+            if type(part) in having:
+                getattr(part, hook)(*args)
 
     forward.__name__ = hook
     return forward
@@ -104,18 +106,16 @@ class DebugKit(KitCallback):
     def parts(self) -> Sequence[KitCallback]:
         return self._parts
 
-    def on_batch_start(self, step: Step) -> None:
-        for part in self._parts:
-            part.on_batch_start(step)
-
     def on_train_epoch_end(self, *args: Any) -> None:  # type: ignore[override]
-        _to_parts("on_train_epoch_end")(self, *args)
+        self._end_epoch(*args)
         super().on_train_epoch_end(*args)
 
+    on_batch_start = _to_parts("on_batch_start")
     on_fit_start = _to_parts("on_fit_start")
     on_train_start = _to_parts("on_train_start")
     on_train_epoch_start = _to_parts("on_train_epoch_start")
     on_after_backward = _to_parts("on_after_backward")
+    _end_epoch = _to_parts("on_train_epoch_end")
     on_train_end = _to_parts("on_train_end")
     on_validation_epoch_end = _to_parts("on_validation_epoch_end")
     on_test_epoch_end = _to_parts("on_test_epoch_end")

@@ -110,11 +110,13 @@ def test_the_tuners_trials_may_diverge():
         def train_dataloader(self):
             return loader(batch_size=self.batch_size)
 
+        val_dataloader = train_dataloader
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=self.lr)
 
     model = Tunable(lambda self, batch: F.mse_loss(self.net(batch[0]), batch[0]), mlp(8))
-    run = trainer(kit := DebugKit(), limit_val_batches=0)
+    run = trainer(kit := DebugKit())
     Tuner(run).lr_find(model, max_lr=1e9, num_training=30, early_stop_threshold=None, update_attr=False)
     Tuner(run).scale_batch_size(model, max_trials=2)
     run.fit(model)

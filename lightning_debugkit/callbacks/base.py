@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
-from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
-
-import lightning.pytorch as pl
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from lightning_debugkit.capture.steps import Step
 from lightning_debugkit.compat import dataloader as loader_compat
@@ -21,6 +19,9 @@ from lightning_debugkit.rules import workers
 from lightning_debugkit.run import triage
 from lightning_debugkit.run.link import ReportLink
 from lightning_debugkit.run.session import Session
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class KitCallback(compat.Callback):
     """There only during a run."""
 
     def __init__(self, shared: RunConfig) -> None:
+        compat.adopt_packages()
         self.shared = shared
         self.link = ReportLink()
         self.working = False
@@ -144,6 +146,7 @@ class KitCallback(compat.Callback):
 
 def _open_session(trainer: pl.Trainer, *, collective: bool) -> None:
     """Make one session for all DebugKit callbacks of a Trainer. Of two that do the same job, the first works."""
+    compat.adopt_packages()
     members = [callback for callback in compat.callbacks_of(trainer) if isinstance(callback, KitCallback)]
     members.sort(key=lambda member: member.automatic)
     shared = [member.shared for member in members]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sized
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 from torch.utils.data import BatchSampler
 
 from lightning_debugkit.callbacks.base import TITLES, Codes, Folder, KitCallback, guarded
@@ -27,6 +26,9 @@ from lightning_debugkit.rules.failures import device_is_lost
 from lightning_debugkit.rules.probabilities import NonFiniteOperand
 from lightning_debugkit.run.class_survey import ClassSurvey
 from lightning_debugkit.run.evaluation import stop_for_operand
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
 class BatchCheck(KitCallback):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 from torch import Tensor
 
 from lightning_debugkit.callbacks.base import TITLES, Codes, Folder, KitCallback, guarded
@@ -22,6 +21,9 @@ from lightning_debugkit.run import origins, triage
 from lightning_debugkit.run.memory_watch import MemoryWatch
 from lightning_debugkit.run.stalls import StallWatch
 from lightning_debugkit.system import installation
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _DDP_UNUSED = re.compile(r"Expected to have finished reduction|parameters that were not used in producing the loss")
 _GRADIENT_STEPS = 20

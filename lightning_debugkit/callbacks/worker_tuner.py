@@ -72,7 +72,7 @@ class WorkerTuner(KitCallback):
         if not self._supervisors:
             self._check_threads(feed)
         if feed.name not in self._supervisors:
-            self._supervisors[feed.name] = Supervisor(self._host, feed.name, self._spare_files)
+            self._supervisors[feed.name] = Supervisor(self._host, feed, self._spare_files)
             self._check_pinned_persistence(feed)
         self._supervisors[feed.name].attach(feed)
 

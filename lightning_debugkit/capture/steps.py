@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_debugkit.capture.rng import RngState
-from lightning_debugkit.capture.trees import Leaves, Path, map_tensors, size_in_bytes
+from lightning_debugkit.capture.trees import Leaves, Path, leaves, map_tensors
 from lightning_debugkit.compat.torch import version_of
 
 INLINE_BYTES = 8 * 2**20
@@ -70,19 +70,18 @@ class Step:
         return self.stage == "train"
 
     def note_arrival(self, batch: Any) -> None:
-        versions = []
-
-        def remember(tensor: Tensor) -> Tensor:
-            versions.append((tensor, version_of(tensor)))
-            return tensor
-
-        self.arrived = map_tensors(batch, remember), versions
+        self.arrived = map_tensors(batch, _same), [(tensor, version_of(tensor)) for _, tensor in leaves(batch)]
 
     def arrived_intact(self) -> bool:
         """Whether the batch that the step received is still at hand, with no in-place edit since."""
         return self.arrived is not None and all(
             not tensor.is_inference() and version_of(tensor) == version for tensor, version in self.arrived[1]
         )
+
+    def take_in(self, batch: Any) -> None:
+        self.leaves = leaves(batch)
+        for _, tensor in self.leaves:
+            self.size += tensor.numel() * tensor.itemsize
 
     def release(self) -> None:
         self.leaves, self.scans, self.arrived = [], {}, None
@@ -99,7 +98,6 @@ class History:
 
     def keep(self, step: Step, batch: Any) -> None:
         """Copy a small batch into pageable memory, hold a large one, and let the oldest go."""
-        step.size = size_in_bytes(tensor for _, tensor in step.leaves)
         step.held = step.size > min(INLINE_BYTES, self.max_bytes)
         self._bytes += step.size
         self._held += step.held
@@ -112,10 +110,6 @@ class History:
         step.batch = map_tensors(batch, _same if step.held else _host_copy)
         self.steps.append(step)
 
-    def clear(self) -> None:
-        self.steps.clear()
-        self._bytes = self._held = 0
-
 
 def copy_of(tensor: Tensor) -> Tensor:
     """A copy that is cut off from the original's graph, and wants a gradient if the original does."""
@@ -123,7 +117,9 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
-    return copy_of(tensor) if tensor.is_cpu else tensor
+    if not tensor.is_cpu:
+        return tensor
+    return copy_of(tensor) if tensor.requires_grad else tensor.clone()
 
 
 def _same(tensor: Tensor) -> Tensor:

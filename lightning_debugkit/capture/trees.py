@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,6 +17,8 @@ Leaves = list[tuple[Path, Tensor]]
 SCALARS = (str, bytes, int, float, bool)
 _OPAQUE = (*SCALARS, type, nn.Module, Dataset, FunctionType, MethodType, ModuleType)
 _MAX_DEPTH = 6
+_FLAT_PATHS = [(position,) for position in range(16)]
+_is_tensor = partial(type.__instancecheck__, Tensor)
 
 
 class Attribute(str):
@@ -43,6 +46,9 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def leaves(batch: Any) -> Leaves:
     """Every tensor in a batch, with its path."""
+    # The usual batch is flat, and this runs at every step.
+    if type(batch) is list and len(batch) <= len(_FLAT_PATHS) and all(map(_is_tensor, batch)):
+        return list(zip(_FLAT_PATHS, batch, strict=False))
     found: Leaves = []
     _collect(batch, (), found, 0)
     return found
@@ -62,6 +68,10 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any], depth: int = 0) -> 
     """A copy of a batch with each tensor changed. Containers are new, so later edits to the batch do not show."""
     if isinstance(value, Tensor):
         return change(value)
+    if type(value) is list and all(map(_is_tensor, value)):
+        return list(map(change, value))
+    if type(value) is dict and all(map(_is_tensor, value.values())):
+        return dict(zip(value, map(change, value.values()), strict=True))
     if depth >= _MAX_DEPTH:
         return value
     changed = {key: map_tensors(member, change, depth + 1) for key, member in children(value)}

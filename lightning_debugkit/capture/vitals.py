@@ -11,23 +11,16 @@ from torch import Tensor, nn
 from lightning_debugkit.capture.inventory import plain_name
 from lightning_debugkit.compat import torch as compat
 
-_DOT_FROM = 2**13
+_DENSE = torch.strided
 _MAX_OTHER_BUFFER = 2**16
 
 
 def sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
     """L2 norms, without reading the device. A norm is finite only if its tensor is, but it can overflow."""
-    try:
-        first = tensors[0] if tensors else None
-        if first is None:
-            return []
-        if type(first) in (Tensor, nn.Parameter) and first.dtype is torch.float32:
-            if not first.is_cpu:
-                return list(compat.norms(tensors))
-            return _host_sizes(tensors)
-    except RuntimeError as error:  # NotImplementedError is one
-        if "parse" not in str(error):
-            raise
+    if tensors and all(
+        type(item) is Tensor and item.dtype is torch.float32 and item.layout is _DENSE for item in tensors
+    ):
+        return list(compat.norms(tensors))
     groups: dict[Any, list[Tensor]] = {}
     for tensor in map(compat.local_values, tensors):
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
@@ -35,26 +28,11 @@ def sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [size for (_, dtype), group in groups.items() for size in compat.norms(group, dtype=widened.get(dtype))]
 
 
-def _host_sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """On the CPU each call costs more than a small tensor's arithmetic, and BLAS is fastest on a large one."""
-    small, results = [], []
-    for tensor in tensors:
-        if tensor.is_sparse:
-            raise RuntimeError("sparse")
-        if tensor.numel() < _DOT_FROM:
-            small.append(tensor)
-        else:
-            results.append(torch.linalg.vector_norm(tensor))
-    if small:
-        results.append(torch.linalg.vector_norm(torch.cat([tensor.reshape(-1) for tensor in small])))
-    return results
-
-
 def read(scalars: Sequence[Tensor]) -> list[float]:
     """The values of 0-dimensional tensors, with one blocking read."""
-    if all(scalar.is_cpu for scalar in scalars):
+    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
+    if device is None:
         return [scalar.item() for scalar in scalars]
-    device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
     return torch.stack([scalar if scalar.device == device else scalar.to(device) for scalar in scalars]).tolist()
 
 
@@ -91,6 +69,8 @@ class Buffers:
 
     def measure(self) -> list[Tensor]:
         """Copy the buffers as they are now. Returns numbers that are finite if the running statistics are."""
+        if not self._groups:
+            return []
         self._candidate = self._copy()
         return [flat.sum(dtype=torch.float32) for watched, _, flat in self._candidate if watched]
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 from torch import Tensor
 
 from lightning_debugkit.compat.shadow import Shadow
@@ -19,9 +19,10 @@ RUN_STAGE = "_run_stage"
 AFTER_CLOSURE = "_after_closure"
 """The precision plugin's method that runs the user's gradient hooks and clipping, right before the update."""
 
-PACKAGES = [pl]
-with suppress(ImportError):
-    PACKAGES.append(import_module("pytorch_lightning"))
+_NAMES = ("lightning.pytorch", "pytorch_lightning")
+
+# Importing the package that the user has not would take time, and would redirect Lightning's own log lines.
+PACKAGES = [import_module(name) for name in _NAMES if name in sys.modules] or [import_module(_NAMES[0])]
 
 
 def classes(name: str) -> tuple[type[Any], ...]:
@@ -30,11 +31,25 @@ def classes(name: str) -> tuple[type[Any], ...]:
 
 
 if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
     Callback = pl.Callback
 else:
 
     class Callback(*classes("Callback")):
         """A callback that the Trainers and the CLIs of both packages accept."""
+
+
+def adopt_packages() -> None:
+    """Take in the other package, if it has been imported since."""
+    for package in filter(None, map(sys.modules.get, _NAMES)):
+        if package not in PACKAGES and hasattr(package, "Trainer"):
+            PACKAGES.append(package)
+            Callback.__bases__ += (package.Callback,)
+
+
+def move_to_device(batch: Any, device: Any) -> Any:
+    return PACKAGES[0].utilities.move_data_to_device(batch, device)
 
 
 def package_of(value: Any) -> str | None:

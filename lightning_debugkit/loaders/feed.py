@@ -6,8 +6,8 @@ import math
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
@@ -19,8 +19,6 @@ from lightning_debugkit.compat.shadow import Shadow
 from lightning_debugkit.loaders.fetcher import Parcel
 from lightning_debugkit.loaders.passes import Pass, Pool
 from lightning_debugkit.loaders.plan import Setting
-
-_NOTHING = nullcontext()
 
 
 class Policy:
@@ -37,8 +35,8 @@ class Policy:
     def workers_failed(self, current: Pass, error: Exception) -> None: ...
     def delivered(self, current: Pass, parcel: Parcel, wait: float, step: float | None) -> None: ...
 
-    def loading_here(self, current: Pass) -> AbstractContextManager[Any]:
-        return _NOTHING
+    def load_here(self, current: Pass, load: Callable[[], Parcel]) -> Parcel:
+        return load()
 
     def raise_for(self, current: Pass, parcel: Parcel) -> None:
         if isinstance(parcel.error, compat.ExceptionWrapper):
@@ -53,7 +51,9 @@ class Feed:
         self.loader, self.stage, self.name, self.batch_limit = loader, stage, name, batch_limit
         self.sampler = compat.index_sampler(loader)
         self.streaming = isinstance(loader.dataset, IterableDataset)
+        self._batched = compat.collates(loader)
         self.policy = Policy()
+        self.users_setting = Setting.of(loader)
         self.tuned: Setting | None = None
         self.exact = False
         """Whether added workers must give exactly what the user's setting would."""
@@ -65,12 +65,8 @@ class Feed:
         self.was_read = False
         self.waiter: Pass | None = None
         self.waiting_since = 0.0
-        self._wait, self._returned_at = 0.0, 0.0
+        self._start = self._returned_at = 0.0
         self._shadow = Shadow(loader, compat.GET_ITERATOR, self._new_pass)
-
-    @property
-    def users_setting(self) -> Setting:
-        return Setting.of(self.loader)
 
     @property
     def setting(self) -> Setting:
@@ -84,23 +80,22 @@ class Feed:
         except TypeError:
             return math.inf
 
-    def waiting(self, current: Pass) -> Feed:
-        """A context in which the run waits for this loader."""
+    @contextmanager
+    def starting(self, current: Pass) -> Iterator[None]:
+        """Around the start of a pass, whose time counts towards the wait for its first batch."""
+        self.users_setting = Setting.of(self.loader)
         self.waiting_since, self.waiter = time.perf_counter(), current
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self.waiter = None
-        self._wait += time.perf_counter() - self.waiting_since
+        try:
+            yield
+        finally:
+            self.waiter, self._start = None, time.perf_counter() - self.waiting_since
 
     def deliver(self, current: Pass, parcel: Parcel) -> Any:
+        wait = self._start + time.perf_counter() - self.waiting_since
         step = self.waiting_since - self._returned_at if current.delivered > 1 else None
-        self.policy.delivered(current, parcel, self._wait, step)
+        self.policy.delivered(current, parcel, wait, step)
         self.parcels.append(parcel)
-        self._wait, self._returned_at = 0.0, time.perf_counter()
+        self._start, self._returned_at = 0.0, time.perf_counter()
         return parcel.batch
 
     def take_spare_pool(self) -> Pool | None:
@@ -127,8 +122,8 @@ class Feed:
         self.policy, self.tuned, self.spare_pool = Policy(), None, None
 
     def source(self, path: Path, parcel: Parcel) -> Source:
-        indices, batched = parcel.indices, compat.collates(self.loader)
-        if indices is not None:
+        indices, batched = parcel.indices, self._batched
+        if indices is not None and type(indices) is not list:
             indices = indices.tolist() if hasattr(indices, "tolist") else indices
             indices = indices if isinstance(indices, list) else list(indices) if batched else [indices]
         return Source(path, indices, self.loader, not batched or self.loader.collate_fn is default_collate)
@@ -175,10 +170,11 @@ class Feeds:
         waiting = [feed for feed in self.active if feed.parcels]
         for feed in waiting:
             for parcel in feed.parcels:
-                if (path := _path_to(parcel.batch, batch)) is not None:
+                if (path := () if parcel.batch is batch else _path_to(parcel.batch, batch)) is not None:
                     feed.parcels.remove(parcel)
                     step.sources.append(feed.source(path, parcel))
-                    step.scans |= {(*path, *inner): scan for inner, scan in parcel.scans.items()}
+                    if parcel.scans:
+                        step.scans |= {(*path, *inner): scan for inner, scan in parcel.scans.items()}
                     break
         if not step.sources and len(waiting) == 1 and len(waiting[0].parcels) == 1:
             # A subclass of DataLoader has made something else of the batch.

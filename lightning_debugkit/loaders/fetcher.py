@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
@@ -29,11 +29,11 @@ class Parcel:
     error: Any = None
     """The exception, or from a worker torch's wrapper around it."""
     finding: Finding | None = None
-    blamed: list[Any] = field(default_factory=list)
+    blamed: Sequence[Any] = ()
     worker: int | None = None
     drew: bool = False
     """Whether loading it drew from a global random generator. Only workers added to a seeded run look."""
-    scans: dict[Path, Any] = field(default_factory=dict)
+    scans: dict[Path, Any] | None = None
     habits: dict[str, Any] | None = None
     """What a worker's first batches show of sharding and of the dataset's own generators."""
 
@@ -99,10 +99,11 @@ class Fetcher:
             if self.announce:
                 self.announce(indices)
             return dataset.__getitems__(inner)
-        self._wanted, samples, announce = list(indices), self._samples, self.announce
-        for outer, index in zip(self._wanted, inner, strict=True):
+        self._wanted = wanted = indices if type(indices) is list else list(indices)
+        samples, announce = self._samples, self.announce
+        for index in wanted if inner is indices else inner:
             if announce:
-                announce(outer)
+                announce(wanted[len(samples)])
             samples.append(dataset[index])
         return samples
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -137,7 +138,7 @@ class Pass(compat.BaseIterator):
         self.indices = Indices(compat.index_sampler(loader), tracked=not feed.streaming)
         self.delivered = self._takeovers = 0
         self._local: compat.InProcess | None = None
-        with feed.waiting(self):
+        with feed.starting(self):
             feed.policy.begin_pass(self)
             if self.pool and (self.pool.added or self.pool.setting != feed.setting or self.pool.workers.stopped):
                 self.close()
@@ -147,35 +148,47 @@ class Pass(compat.BaseIterator):
             self.indices.restarts = False
 
     def __next__(self) -> Any:
-        with self.feed.waiting(self):
-            while True:
-                try:
-                    parcel = self._take()
-                    self.feed.policy.inspect(self, parcel)
-                    break
-                except GoBack:
-                    self._drop_workers()
-            self.indices.delivered(parcel.indices, in_order=getattr(self.feed.loader, "in_order", True))
+        feed = self.feed
+        feed.waiting_since, feed.waiter = time.perf_counter(), self
+        try:
+            if self.pool is None and self._local is not None and not feed.setting.workers:
+                parcel = feed.policy.load_here(self, self._local.take)
+                self.indices.in_flight.clear()
+            else:
+                parcel = self._take_from_workers()
             self.delivered += 1
             if parcel.error is not None:
-                self.feed.policy.raise_for(self, parcel)
-            if self.pool and self.pool.added and self.indices.drained:
-                self._release()
-        return self.feed.deliver(self, parcel)
+                feed.policy.raise_for(self, parcel)
+        finally:
+            feed.waiter = None
+        return feed.deliver(self, parcel)
+
+    def _take_from_workers(self) -> Parcel:
+        """Start, change or drop workers as the feed's setting asks, and fall back on this process."""
+        while True:
+            try:
+                parcel = self._take()
+                self.feed.policy.inspect(self, parcel)
+                break
+            except GoBack:
+                self.close(now=True)
+                self.indices.take_back()
+        self.indices.delivered(parcel.indices, in_order=getattr(self.feed.loader, "in_order", True))
+        if self.pool and self.pool.added and self.indices.drained:
+            self._release()
+        return parcel
 
     def close(self, *, now: bool = False) -> None:
         if self.pool is not None:
             self.pool.stop(now=now)
-            self.pool = None
+        self.pool, self.indices.stop_at = None, math.inf
 
     @property
     def setting(self) -> Setting:
         """The setting that is in effect."""
-        return (
-            self.pool.setting if self.pool else self.feed.setting._replace(workers=0, prefetch=None, persistent=False)
-        )
+        return self.pool.setting if self.pool else Setting(pin=self.feed.setting.pin)
 
-    def load_here(self, indices: Any) -> Parcel:
+    def load_aside(self, indices: Any) -> Parcel:
         """Load one batch in this process, outside the pass."""
         if self.fetcher is None:
             self._in_process()
@@ -201,10 +214,8 @@ class Pass(compat.BaseIterator):
             except Exception as error:
                 feed.policy.workers_failed(self, error)
                 raise
-        self.indices.stop_at = math.inf
         local = self._in_process() if self._local is None else self._local
-        with feed.policy.loading_here(self):
-            return local.take()  # type: ignore[no-any-return]
+        return feed.policy.load_here(self, local.take)
 
     def _in_process(self) -> compat.InProcess:
         def wrap(fetcher: Any) -> Fetcher:
@@ -259,7 +270,3 @@ class Pass(compat.BaseIterator):
         if self.pool and self.pool.added and self.pool.setting == self.feed.setting and self.pool.setting.persistent:
             self.feed.spare_pool, self.pool = self.pool, None
         self.close()
-
-    def _drop_workers(self) -> None:
-        self.close(now=True)
-        self.indices.take_back()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,17 +32,18 @@ class Safety:
         self.draws = False
         self.unsafe: str | None = None
         self.changes_between_epochs: str | None = None
+        self._drawn: Any = None
         self._states: dict[bool, dict[str, Any]] = {}
 
-    @contextmanager
-    def watching(self, loader: Any, *, first_of_pass: bool) -> Iterator[None]:
-        """Around the loading of one batch. The first of a pass also starts the sampler, which may draw."""
+    def before_reading(self, loader: Any, *, first_of_pass: bool) -> None:
         if self.watched and not first_of_pass:
             self.check_unchanged(loader)
         self.remember(loader)
-        drawn = rng.fingerprint()
-        yield
-        self.draws |= not first_of_pass and drawn != rng.fingerprint()
+        self._drawn = rng.fingerprint()
+
+    def after_reading(self, loader: Any, *, first_of_pass: bool) -> None:
+        # The first batch of a pass also starts the sampler, which may draw.
+        self.draws |= not first_of_pass and self._drawn != rng.fingerprint()
         self.watched += not first_of_pass
         if changed := self._changed(loader, thorough=True):
             self.unsafe = self.unsafe or f"{changed} changes when the dataset is read"
@@ -76,8 +75,10 @@ class Safety:
             return "the number of workers decides what an IterableDataset yields"
         if reason := inspection.hazard(**_roots(loader)) or self.unsafe:
             return reason
-        if exact and (self.draws or not self.watched):
+        if exact and self.draws:
             return "the run is seeded and the dataset draws random numbers, so workers would change its result"
+        if exact and not self.watched:
+            return "the run is seeded, and too few batches were seen to rule out random draws"
         if exact and not _is_eager(compat.index_sampler(loader)):
             return "the run is seeded, and reading ahead in a custom sampler could change its result"
         method = compat.context_of(loader).get_start_method()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,8 +33,8 @@ class Supervisor(Policy):
 
     feed: Feed
 
-    def __init__(self, host: Host, name: str, spare_files: SpareFiles) -> None:
-        self.tuner = Tuner(host, name)
+    def __init__(self, host: Host, feed: Feed, spare_files: SpareFiles) -> None:
+        self.tuner = Tuner(host, feed)
         self.look_every = min(1.0, host.config.stall_seconds / 4)
         self.recovers = host.config.on_failure == "recover"
         self._host, self._spare_files = host, spare_files
@@ -92,16 +92,22 @@ class Supervisor(Policy):
         if self.feed.exact and not self._compared and current.indices.in_flight:
             self._compared = True
             with rng.preserved():
-                self._expected = current.load_here(current.indices.in_flight[0])
+                self._expected = current.load_aside(current.indices.in_flight[0])
 
-    def loading_here(self, current: Pass) -> AbstractContextManager[Any]:
+    def load_here(self, current: Pass, load: Callable[[], Parcel]) -> Parcel:
         measuring = self.tuner.window is not None
-        slow = measuring and self.tuner.last_load >= plan.MIN_LOAD_SECONDS / 2 and not self.feed.streaming
         if current.fetcher is not None:
             current.fetcher.timed = measuring
-        if slow and self.feed.tuned is None:
-            return self.tuner.safety.watching(self.feed.loader, first_of_pass=current.delivered == 0)
-        return super().loading_here(current)
+        slow = measuring and self.tuner.last_load >= plan.MIN_LOAD_SECONDS / 2
+        if not slow or self.feed.streaming or self.feed.tuned is not None:
+            return load()
+        safety, loader, first = self.tuner.safety, self.feed.loader, current.delivered == 0
+        started = time.perf_counter()
+        self._host.guard(lambda: safety.before_reading(loader, first_of_pass=first))
+        parcel = load()
+        self._host.guard(lambda: safety.after_reading(loader, first_of_pass=first))
+        self.feed.waiting_since += max(0.0, time.perf_counter() - started - parcel.seconds)  # looking is no waiting
+        return parcel
 
     def inspect(self, current: Pass, parcel: Parcel) -> None:
         if current.pool is None or not current.pool.added:
@@ -118,8 +124,9 @@ class Supervisor(Policy):
 
     def delivered(self, current: Pass, parcel: Parcel, wait: float, step: float | None) -> None:
         self._harmless = parcel.indices
-        self._host.guard(lambda: self._observe(current, parcel, wait, step))
-        self._kept = self.feed.tuned
+        if self.tuner.count(self.feed, wait, step) or parcel.habits:
+            self._host.guard(lambda: self._observe(current, parcel, wait, step))
+            self._kept = self.feed.tuned
 
     def _observe(self, current: Pass, parcel: Parcel, wait: float, step: float | None) -> None:
         feed, window = self.feed, self.tuner.window

@@ -62,12 +62,13 @@ class _Trial:
 class Tuner:
     """It outlives its feed when the loader is reloaded, so that what was learned is kept."""
 
-    def __init__(self, host: Host, name: str) -> None:
-        self.name = name
+    def __init__(self, host: Host, feed: Feed) -> None:
+        self.name = feed.name
         self.phases: list[Phase] = []
         self.decisions: list[str] = []
         self.safety = Safety()
-        self.window: Window | None = Window(warm_up=2, size=5)
+        # The first steps are probed, and each worker's first batch is slowed by page faults.
+        self.window: Window | None = Window(warm_up=max(2, feed.users_setting.workers), size=5)
         self.last_load = 0.0
         self.start_seconds = _FORK_SECONDS
         self._host = host
@@ -76,16 +77,20 @@ class Tuner:
         self._batches = self._changes = 0
         self._settled = False
 
-    def observe(self, feed: Feed, setting: Setting, parcel: Parcel, wait: float, step: float | None) -> None:
-        if not self.phases or self.phases[-1].setting != feed.setting == setting:
-            self.phases.append(Phase(feed.setting))
+    def count(self, feed: Feed, wait: float, step: float | None) -> bool:
+        """Add a batch to the totals. Returns whether it is to be observed as well, which most are not."""
+        setting = feed.setting
+        if not self.phases or self.phases[-1].setting != setting:
+            self.phases.append(Phase(setting))
         self.phases[-1].add(wait, step)
         self._batches += 1
+        if self._batches in (100, 1000, 10_000) and not self._settled:  # a loader can turn slow later
+            self.window = self.window or Window(warm_up=2, size=8)
+        return self.window is not None
+
+    def observe(self, feed: Feed, setting: Setting, parcel: Parcel, wait: float, step: float | None) -> None:
         self.last_load = parcel.seconds
-        if self.window is None:
-            if self._batches in (100, 1000, 10_000) and not self._settled:  # a loader can turn slow later
-                self.window = Window(warm_up=0, size=8)
-        elif setting == feed.setting and not self._host.paused:
+        if self.window is not None and setting == feed.setting and not self._host.paused:
             self.window.add(parcel, wait, step)
             if self.window.full:
                 window, self.window = self.window, None
@@ -129,11 +134,11 @@ class Tuner:
             expected = plan.seconds_per_batch(work, resources, setting)
             return min(now, 1.5 * plan.seconds_per_batch(work, resources, feed.setting)) / expected
 
-        fewer = best.workers < feed.setting.workers / 2 and gain(best) > 0.95 and not self._changes
+        fewer = best.workers < feed.setting.workers / 2 and gain(best) > 0.95
         saved = now * (1 - 1 / gain(best)) * work.batches * work.passes
         worthwhile = best != feed.setting and (fewer or (gain(best) > 1.1 and saved > _WORTH_SECONDS))
-        if self._changes and abs(best.workers - feed.setting.workers) <= feed.setting.workers / 4:
-            worthwhile = False
+        if self._changes and 0 < best.workers <= 1.25 * feed.setting.workers:
+            worthwhile = False  # a change that has proved itself is revised only for more workers, or for none
         objection = self._objection(feed) if worthwhile or gain(ideal) > 1.2 else None
         if worthwhile and objection is None and self._changes < _MAX_CHANGES:
             self._apply(feed, best, _Trial(feed.tuned, torch.get_num_threads(), now, fewer), work, resources)
@@ -175,7 +180,9 @@ class Tuner:
                 self._host.report(rules.slow_beyond_tuning(self.name, self._untuned[1], window.wait, reason))
             return False
         overall = self._untuned[0] / window.seconds_per_batch
-        self._host.report(rules.mended(self.name, self._untuned[1], window.wait_share, str(feed.setting), overall))
+        finding = rules.mended(self.name, self._untuned[1], window.wait_share, str(feed.setting), overall)
+        self._host.say(finding.message)
+        self._host.report(finding)
         return True
 
     def _advise(

@@ -55,7 +55,7 @@ def mended(loader: str, before: float, after: float, arguments: str, gain: float
         f"{before:.0%} to {after:.0%} of the time",
         f"write DataLoader(..., {arguments}) to start with it",
         severity="note",
-        subject=loader,
+        subject=f"{loader}, {arguments}",
         wait_share=before,
         wait_share_after=after,
         arguments=arguments,

@@ -33,11 +33,10 @@ class MemoryWatch:
         self._said: set[str] = set()
 
     def observe(self, step: Step) -> None:
-        self._largest = max(self._largest, self._size)
-        self._size = step.size or size_in_bytes(tensor for _, tensor in step.leaves)
-        if step.training:
+        self._largest, self._size = max(self._largest, self._size), step.size
+        if step.stage == "train":
             self._steps += 1
-            if self._steps in _LOOKS or (self._steps > _LOOKS[-1] and self._steps % _LOOK_EVERY in (0, 32, 64)):
+            if self._steps in _LOOKS or self._steps % _LOOK_EVERY in (0, 32, 64):
                 self._look(step)
 
     def check_host(self) -> None:

@@ -8,9 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
-
-import lightning.pytorch as pl
+from typing import TYPE_CHECKING, Any
 
 from lightning_debugkit.capture.preview import preview
 from lightning_debugkit.capture.samples import attach_samples
@@ -32,6 +30,9 @@ from lightning_debugkit.run.link import ReportLink
 from lightning_debugkit.run.stepping import Stepping
 from lightning_debugkit.run.watchdog import Watchdog
 from lightning_debugkit.system import machine
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 RAISE_INTERNAL = "DEBUGKIT_RAISE_INTERNAL"
 """Set this variable to have DebugKit's own errors raised, as its tests do."""
@@ -80,7 +81,9 @@ class Session:
         self.steps = Stepping(self, self.stack)
         self.steps.history.max_bytes = self.host_memory = machine.free_memory() / 10 / self.local_ranks
         self.watchdog = Watchdog(self.fault)
-        self.watchdog.every(HEARTBEAT_SECONDS, "the heartbeat", lambda: self.save(merged=trainer.local_rank == 0))
+        self.watchdog.every(
+            HEARTBEAT_SECONDS, "the heartbeat", lambda: self.save(merged=trainer.local_rank == 0), first=1
+        )
         self.shadow(trainer.strategy, "process_dataloader", self._on_loader)
 
     @property

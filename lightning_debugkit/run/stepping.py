@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from lightning_debugkit.capture import rng
 from lightning_debugkit.capture.float_guard import FloatGuard
 from lightning_debugkit.capture.steps import STEP_METHODS, History, Step
-from lightning_debugkit.capture.trees import leaves
 from lightning_debugkit.compat import lightning as compat
 from lightning_debugkit.compat.shadow import Shadow
 
@@ -102,7 +101,7 @@ class Stepping:
             step.scans = {}
             for source in step.sources:
                 source.stacked = False
-        step.leaves = leaves(batch)
+        step.take_in(batch)
         if self.history.length and batch is not None:
             self.history.keep(step, batch)
             step.stage = ""  # until it has begun

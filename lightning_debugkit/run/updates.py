@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
@@ -28,9 +27,10 @@ class _Update:
 
     optimizer: Any
     steps: list[Step]
-    losses: list[tuple[Step, Tensor]]
+    owners: list[Step]
+    """The step of each loss."""
     groups: tuple[list[Tensor], ...]
-    """Guarded operands, gradients, running statistics, weights, other state, and the GradScaler's scale."""
+    """Losses, gradients, the GradScaler's scale, guarded operands, running statistics, weights and other state."""
     lr: Any
 
 
@@ -55,21 +55,24 @@ class UpdateWatch:
             del self._window[:-_MAX_WINDOW]
 
     def before_update(self, optimizer: Any, step: Step) -> None:
-        self.add_loss(step, None)
         steps, self._window = self._window, []
-        losses, guarded = [], []
+        if not steps or steps[-1] is not step:
+            steps.append(step)
+        owners: list[Step] = []
+        losses: list[Tensor] = []
+        guarded: list[Tensor] = []
         for item in steps:
-            losses += [(item, loss) for loss in item.losses]
+            owners += [item] * len(item.losses)
+            losses += item.losses
             guarded += item.guarded
             item.losses, item.guarded = [], []
         groups = optimizer.param_groups
         gradients = [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
-        with torch.no_grad():
-            sizes = vitals.sizes(gradients)
-            scaled = self._scaler is not None and sizes and steps_on_scaled_gradients(optimizer)
-            scale = [self._scaler.scale(torch.ones_like(sizes[0]))] if scaled and self._scaler else []
-            numbers = (guarded, sizes, self.state.buffers.measure(), *self.state.measure(self.updates), scale)
-        self._unread.append(_Update(optimizer, steps, losses, numbers, groups[0].get("lr") if groups else None))
+        sizes, scale = vitals.sizes(gradients), []
+        if self._scaler is not None and sizes and steps_on_scaled_gradients(optimizer):
+            scale.append(self._scaler.scale(torch.ones_like(sizes[0])))
+        numbers = (losses, sizes, scale, guarded, self.state.buffers.measure(), *self.state.measure(self.updates))
+        self._unread.append(_Update(optimizer, steps, owners, numbers, groups[0].get("lr") if groups else None))
         self.updates += 1
         if len(self._unread) >= self._config.every_n_steps:
             self.read(gradients if self._config.every_n_steps == 1 else None)
@@ -77,49 +80,44 @@ class UpdateWatch:
     def read(self, gradients: list[Tensor] | None = None) -> None:
         """Judge the updates so far. ``gradients`` are those of the only one, if it has not been applied yet."""
         updates, self._unread = self._unread, []
-        scalars: list[Tensor] = []
+        values = vitals.read([scalar for update in updates for group in update.groups for scalar in group])
+        finite, end = math.isfinite(sum(values)), 0
         for update in updates:
-            scalars += [loss for _, loss in update.losses]
-            for group in update.groups:
-                scalars += group
-        values = iter(vitals.read(scalars))
-        for update in updates:
-            losses = list(islice(values, len(update.losses)))
-            self._judge(update, losses, [list(islice(values, len(group))) for group in update.groups], gradients)
+            groups = [values[end : (end := end + len(group))] for group in update.groups]
+            losses, sizes, scale, _, _, weights, _ = groups
+            number = update.steps[-1].global_step
+            if weights:
+                self._session.trend.add_weight_norm(number, math.hypot(*weights))
+            if not finite and self._is_incident(update, groups, gradients):
+                continue
+            self.responder.all_well(update.optimizer)
+            self.state.buffers.accept()
+            if losses or sizes:
+                loss = sum(losses) / len(losses) if losses else math.nan
+                norm = math.hypot(*sizes) / (scale[0] if scale and scale[0] else 1) if sizes else math.nan
+                lr = update.lr if isinstance(update.lr, int | float) else math.nan
+                self._session.trend.add(Reading(number, loss, norm, lr))
 
-    def _judge(self, update: _Update, losses: list[float], groups: list[list[float]], gradients: Any) -> None:
-        guarded, sizes, statistics, weights, others, scale = groups
-        session, step = self._session, update.steps[-1]
-        loss = sum(losses) / len(losses) if losses else math.nan
-        norm = math.hypot(*sizes) / (scale[0] if scale and scale[0] else 1) if sizes else math.nan
-        if weights:
-            session.trend.add_weight_norm(step.global_step, math.hypot(*weights))
-        if not math.isfinite(sum(losses) + sum(map(sum, groups))):
-            bad_loss = next(
-                (pair for pair in zip(update.losses, losses, strict=True) if not math.isfinite(pair[1])), None
-            )
-            incident = Incident(
-                optimizer=update.optimizer,
-                steps=update.steps,
-                suspect=bad_loss[0][0] if bad_loss else step,
-                loss=bad_loss and bad_loss[1],
-                asserted=not _finite(guarded),
-                # The norm of a huge but finite gradient overflows too.
-                gradients=not _finite(sizes) and not self._finite_after_all(gradients, sizes),
-                statistics=not _finite(statistics) and bool(vitals.not_finite(self.state.buffers.statistics())),
-                weights=not _finite(weights),
-                scaled=self._scaler is not None,
-                in_time=gradients is not None,
-            )
-            if not _finite(others) and not incident.any and (finding := self.state.lesser_damage()):
-                session.report(finding)
-            if incident.any and self.responder.respond(incident):
-                return
-        self.responder.all_well(update.optimizer)
-        self.state.buffers.accept()
-        if losses or sizes:
-            lr = update.lr if isinstance(update.lr, int | float) else math.nan
-            session.trend.add(Reading(step.global_step, loss, norm, lr))
+    def _is_incident(self, update: _Update, groups: list[list[float]], gradients: list[Tensor] | None) -> bool:
+        losses, sizes, _, guarded, statistics, weights, others = groups
+        bad = (pair for pair in zip(update.owners, losses, strict=True) if not math.isfinite(pair[1]))
+        suspect, loss = next(bad, (update.steps[-1], None))
+        incident = Incident(
+            optimizer=update.optimizer,
+            steps=update.steps,
+            suspect=suspect,
+            loss=loss,
+            asserted=not _finite(guarded),
+            # The norm of a huge but finite gradient overflows too.
+            gradients=not _finite(sizes) and not self._finite_after_all(gradients, sizes),
+            statistics=not _finite(statistics) and bool(vitals.not_finite(self.state.buffers.statistics())),
+            weights=not _finite(weights),
+            scaled=self._scaler is not None,
+            in_time=gradients is not None,
+        )
+        if not _finite(others) and not incident.any and (finding := self.state.lesser_damage()):
+            self._session.report(finding)
+        return incident.any and self.responder.respond(incident)
 
     def _finite_after_all(self, gradients: list[Tensor] | None, sizes: list[float]) -> bool:
         if gradients is None:  # they are gone, but an infinite gradient has left its mark on the weights

@@ -13,6 +13,7 @@ class _Task:
     name: str
     action: Callable[[], None]
     seconds: float
+    pause: float
     due: float
 
 
@@ -25,8 +26,9 @@ class Watchdog:
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="debugkit-watchdog", daemon=True)
 
-    def every(self, seconds: float, name: str, action: Callable[[], None]) -> None:
-        self._tasks.append(_Task(name, action, seconds, time.monotonic() + seconds))
+    def every(self, seconds: float, name: str, action: Callable[[], None], *, first: float | None = None) -> None:
+        """Add a task. With ``first``, the pauses start at that and double until they reach ``seconds``."""
+        self._tasks.append(_Task(name, action, seconds, first or seconds, time.monotonic() + (first or seconds)))
 
     def start(self) -> None:
         self._thread.start()
@@ -46,4 +48,5 @@ class Watchdog:
                 except Exception as error:
                     self._tasks.remove(task)
                     self._on_fault(task.name, error)
-                task.due = time.monotonic() + task.seconds
+                task.pause = min(task.seconds, 2 * task.pause)
+                task.due = time.monotonic() + task.pause

@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 
 from lightning_debugkit import BatchCheck
 from lightning_debugkit.capture.steps import History, Step
-from lightning_debugkit.capture.trees import leaves
 from tests.helpers import Model, fit, loader, stopped
 
 STEPS = 2500
@@ -58,7 +57,8 @@ def test_masks_too_large_to_scan_inline(workers, extent):
 
 
 def keep(history, tensor):
-    step = Step(leaves=leaves([tensor]))
+    step = Step()
+    step.take_in([tensor])
     history.keep(step, [tensor])
     return step
 

@@ -21,7 +21,7 @@ fault, strategy = sys.argv[1:3]
 
 class Net(Model):
     def __init__(self):
-        super().__init__(None, mlp(norm=True), torch.optim.Adam)
+        super().__init__(net=mlp(norm=True), optimizer=torch.optim.Adam)
         if fault == "unused":
             self.spare = torch.nn.Linear(2, 2)
 
