@@ -460,7 +460,6 @@ def test_graph_with_a_stray_label():
     diagnosis(graph_model(), train, "label-out-of-range", "F.cross_entropy", "net.head", [BAD])
 
 
-@pytest.mark.xfail(reason="the bookkeeping of a joined graph hides its fields from Watch, so only the replay finds it")
 def test_graph_with_a_stray_label_is_stopped_before_the_loss():
     samples = [graph for _ in range(8) for graph in graphs()]
     samples[BAD].y[0] = 3
@@ -502,8 +501,6 @@ def test_boring_model_faults(kind, fault, code):
     finding = kit.report.worst
     print(f"\n{finding}")
     assert (finding.code, finding.samples) == (code, [BAD] if fault else [])
-    if finding.module is None and kind is boring_classes.ManualOptimBoringModel:
-        pytest.xfail("the step asserts the type of its optimizer, which the replay's stand-in lacks")
     assert finding.module == "layer"
     assert finding.location.file == boring_classes.__file__
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
-
-import lightning.pytorch as pl
+from typing import TYPE_CHECKING, Any
 
 from lightning_debugkit.callbacks.base import TITLES, Codes, Folder, KitCallback, guarded
 from lightning_debugkit.capture import vitals
@@ -18,6 +16,9 @@ from lightning_debugkit.rules.divergence import Reading
 from lightning_debugkit.run import origins, triage
 from lightning_debugkit.run.evaluation import stop_for_operand
 from lightning_debugkit.run.replaying import Replayer
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _SNAPSHOT_SHARE = 0.8
 
@@ -75,7 +76,7 @@ class CpuReplay(KitCallback):
             steps.after_step.append(self._read_guard)
         session.rerun_seconds, session.save_capsule = config.timeout_seconds, self._save_capsule
         session.explainers[triage.REPLAY] = self._explain
-        session.checked(self.title, f"ready, with up to {steps.history.length} batches kept")
+        session.checked(self.title, f"ready (batches kept on the host: {steps.history.length})")
 
     @guarded
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import lightning.pytorch as pl
 from torch import Tensor
 
 from lightning_debugkit.callbacks.base import TITLES, Codes, Folder, KitCallback, guarded
@@ -21,6 +20,9 @@ from lightning_debugkit.run import origins, triage
 from lightning_debugkit.run.evaluation import READ_EVERY, EvaluationWatch
 from lightning_debugkit.run.replaying import raised_in_step
 from lightning_debugkit.run.updates import UpdateWatch
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _MANUAL_ACCUMULATION = 16
 """The batches kept under manual optimisation, where nothing says how many of them make one update."""

@@ -155,7 +155,7 @@ class Lineage:
                 # A tied weight has several names: take that of the layer which is using it.
                 running = next(running_objects(stack()), None)
                 tied = getattr(running, "_parameters", {}).get("weight") is tensor and self._inventory.name_of(running)
-                node.layer, node.layer_order = tied or item.layer, self._count
+                node.layer, node.layer_order = tied or item.layer.partition(".parametrizations")[0], self._count
                 return
         if nodes:
             latest = max(nodes, key=lambda item: item.layer_order)

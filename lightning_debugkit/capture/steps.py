@@ -57,6 +57,8 @@ class Step:
     scans: dict[Path, Any] = field(default_factory=dict)
     arrived: tuple[Any, list[tuple[Tensor, int]]] | None = None
     """The batch as the step received it, with each tensor's version at that time."""
+    fetched: Any = None
+    """The batch before the precision plugin cast it. It too is dropped when the step ends."""
     arguments: tuple[Any, ...] = ()
     """The step's arguments after the batch."""
     rng: RngState | None = None
@@ -84,7 +86,7 @@ class Step:
             self.size += tensor.numel() * tensor.itemsize
 
     def release(self) -> None:
-        self.leaves, self.scans, self.arrived = [], {}, None
+        self.leaves, self.scans, self.arrived, self.fetched = [], {}, None, None
 
 
 class History:

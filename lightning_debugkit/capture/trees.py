@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -16,6 +17,7 @@ Leaves = list[tuple[Path, Tensor]]
 
 SCALARS = (str, bytes, int, float, bool)
 _OPAQUE = (*SCALARS, type, nn.Module, Dataset, FunctionType, MethodType, ModuleType)
+_STORES = ("data", "_data", "_mapping")
 _MAX_DEPTH = 6
 _FLAT_PATHS = [(position,) for position in range(16)]
 _is_tensor = partial(type.__instancecheck__, Tensor)
@@ -27,7 +29,14 @@ class Attribute(str):
 
 def path_name(path: Path, root: str = "batch") -> str:
     """Spell a path as Python would: ``batch['labels']``, ``batch[1]``, ``batch.y``."""
-    return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
+    # PyTorch Geometric keeps `batch.x` in a private store.
+    return re.sub(r"\._store\['(\w+)'\]", r".\1", root + "".join(map(_spelled, path)))
+
+
+def _spelled(key: Any) -> str:
+    if isinstance(key, Tensor):  # its repr would read a device that may be lost
+        return "[tensor]"
+    return f".{key}" if isinstance(key, Attribute) else f"[{key!r}]"
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -60,7 +69,9 @@ def _collect(value: Any, path: Path, found: Leaves, depth: int) -> None:
     elif depth < _MAX_DEPTH:
         for key, member in children(value):
             # A mapping that wraps a dict is addressed as that dict.
-            inner = type(key) is Attribute and isinstance(member, dict) and isinstance(value, Mapping)
+            inner = (
+                type(key) is Attribute and key in _STORES and isinstance(member, dict) and isinstance(value, Mapping)
+            )
             _collect(member, path if inner else (*path, key), found, depth + 1)
 
 

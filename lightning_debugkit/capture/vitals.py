@@ -79,18 +79,19 @@ class Buffers:
         self._good = self._candidate
 
     def restore(self) -> None:
-        for _, buffers, flat in self._good:
+        for _, slots, flat in self._good:
+            buffers = [table[name] for table, name in slots if name in table and table[name] is not None]
             if sum(sizes := [buffer.numel() for buffer in buffers]) == flat.numel():
                 for buffer, part in zip(buffers, flat.split(sizes), strict=True):
                     # Through .data, because a graph that saved this buffer may still be waiting for its backward.
                     buffer.data.copy_(part.view(buffer.shape))
 
-    def _copy(self) -> list[tuple[bool, list[Tensor], Tensor]]:
+    def _copy(self) -> list[tuple[bool, list[tuple[Any, str]], Tensor]]:
         copies = []
         for (watched, device, dtype), slots in self._groups.items():
             buffers = [buffer for table, name in slots if name in table and (buffer := table[name]) is not None]
             if not watched:  # user code may have replaced these with anything
                 buffers = [item.detach() for item in buffers if item.dtype is dtype and item.device == device]
             if buffers:
-                copies.append((watched, buffers, compat.flattened(buffers)))
+                copies.append((watched, slots, compat.flattened(buffers)))
         return copies

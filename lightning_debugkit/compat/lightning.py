@@ -23,6 +23,7 @@ _NAMES = ("lightning.pytorch", "pytorch_lightning")
 
 # Importing the package that the user has not would take time, and would redirect Lightning's own log lines.
 PACKAGES = [import_module(name) for name in _NAMES if name in sys.modules] or [import_module(_NAMES[0])]
+STATES = import_module(f"{PACKAGES[0].__name__}.trainer.states")
 
 
 def classes(name: str) -> tuple[type[Any], ...]:

@@ -26,7 +26,6 @@ from lightning_debugkit.replay.stand_ins import DatasetStandIn, Sink, trainer_fa
 from lightning_debugkit.replay.weights import HostValues, Substitutes
 
 _LEFT_OUT = (
-    *(package.loggers.Logger for package in lightning_compat.PACKAGES),
     DataLoader,
     torch.optim.Optimizer,
     torch.optim.lr_scheduler.LRScheduler,
@@ -56,7 +55,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "generator", None
         if isinstance(value, Dataset) and not isinstance(value, nn.Module):
             return "dataset", _summary(value)
-        return ("sink", None) if isinstance(value, _LEFT_OUT) else None
+        loggers = (package.loggers.Logger for package in lightning_compat.PACKAGES)
+        return ("sink", None) if isinstance(value, (*_LEFT_OUT, *loggers)) else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, and with it the user's line

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_debugkit.capture import rng, vitals
@@ -172,7 +171,7 @@ class _Attempt:
         if compat.overrides(mover, "transfer_batch_to_device"):
             batch = mover.transfer_batch_to_device(batch, subject.device, index)
         else:
-            batch = move_data_to_device(batch, subject.device)
+            batch = compat.move_to_device(batch, subject.device)
         owner = compat.hook_owner(subject.module, subject.datamodule, "on_after_batch_transfer")
         return owner.on_after_batch_transfer(batch, index)
 

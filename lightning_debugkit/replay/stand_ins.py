@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from torch import Tensor
 
 from lightning_debugkit.capture.steps import Step
+from lightning_debugkit.compat.lightning import STATES
 
 _FACTS = (
     "max_epochs",
@@ -83,7 +83,7 @@ class DatasetStandIn(SimpleNamespace):
         return int(self.stored_length)
 
 
-class OptimizerStandIn:
+class OptimizerStandIn(torch.optim.Optimizer):
     """Has the groups of the real optimizer, and updates nothing."""
 
     def __init__(self, groups: list[dict[str, Any]], on_step: Callable[[list[Tensor]], None]) -> None:
@@ -91,9 +91,9 @@ class OptimizerStandIn:
         self.defaults = {key: value for key, value in groups[0].items() if key != "params"} if groups else {}
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self._on_step = on_step
-        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.state = defaultdict(dict)
 
-    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:  # type: ignore[override]
         result = closure() if closure else None
         self._on_step(self._parameters)
         return result
@@ -142,7 +142,7 @@ class TrainerStandIn:
         self.lr_scheduler_configs = [SimpleNamespace(scheduler=scheduler)] * facts["schedulers"]
         if real is None:
             function = "fit" if step.stage in ("train", "sanity_check") else step.stage
-            self.state = SimpleNamespace(stage=RunningStage(step.stage), fn=TrainerFn(function))
+            self.state = SimpleNamespace(stage=STATES.RunningStage(step.stage), fn=STATES.TrainerFn(function))
             self.lightning_module = self.model = module
             vars(self).update(callback_metrics={}, logged_metrics={}, progress_bar_metrics={}, callbacks=[])
             if isinstance(batches := facts["num_training_batches"], int):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from lightning_debugkit.capture import source
 from lightning_debugkit.capture.lineage import Lineage, Node, tensors_in
@@ -21,7 +22,6 @@ NAN, POSITIVE, NEGATIVE = 1, 2, 3
 
 _MASKING = {"where", "index", "index_select", "index_put", "masked_select", "masked_fill", "nan_to_num", "nansum"}
 _CHECK_LINES = 5
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 def kinds_of(tensor: Tensor) -> Tensor | None:
@@ -199,9 +199,15 @@ def _called_by_autograd() -> bool:
 def _custom_function(site: Site) -> Site:
     """Within the forward of an ``autograd.Function``, the autograd node belongs to the call of its ``apply``."""
     for frame, _ in source.stack():
-        if frame.f_code is _APPLY:
-            location, inside = source.locate(source.stack(frame))
-            return replace(site, op=frame.f_locals["cls"].__name__, location=location, inside=inside)
+        code = frame.f_code
+        if code.co_name != "forward" or not code.co_argcount:
+            continue
+        name = code.co_qualname.rpartition(".")[0].rpartition(".")[2]
+        owner, first = frame.f_globals.get(name), frame.f_locals.get(code.co_varnames[0])
+        # With setup_context, forward gets no context.
+        if isinstance(first, FunctionCtx) or (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
+            location, inside = source.locate(source.stack(frame.f_back))
+            return replace(site, op=name, location=location, inside=inside)
     return site
 
 

@@ -78,4 +78,4 @@ def squeeze_will_fail(call: Call) -> Finding | None:
     if line is None or call.context.batch_size == 1:
         return None
     message = f"the last batch will hold 1 sample, and a bare squeeze() will then give {call.name} the wrong shape"
-    return call.finding(BATCH_OF_ONE, message, _NAME_THE_DIMENSION, severity="warning", location=line)
+    return call.finding(BATCH_OF_ONE, message, _NAME_THE_DIMENSION, severity="warning", location=line, subject="last")

@@ -37,8 +37,11 @@ def trace(session: Session, steps: Sequence[Step], bad_gradients: Collection[str
         verdict = explain_nonfinite(session.subject(), steps, bad_gradients)
     if (finding := verdict.finding) is not None:
         finding.source = "replay"
-        if finding.code == rules.NONFINITE_INPUT.name and session.trainer.precision == "16-true":
-            finding.notes.append('precision="16-true" has cast the batch, which makes Inf of any value above 65504')
+        fetched = steps[verdict.position or 0].fetched
+        clean = fetched is not None and bad_input(Step(batch=fetched)) is None
+        if finding.code == rules.NONFINITE_INPUT.name and session.trainer.precision == "16-true" and clean:
+            finding.evidence["op"] = f"the cast of {finding.evidence['field']}"
+            rules.needs_fp32(finding)
     return verdict
 
 

@@ -77,7 +77,7 @@ class Stepping:
     def _on_fetched(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         if not self._inside and not self._broken:
             try:
-                self._next = Step()
+                self._next = Step(fetched=batch)
                 self._session.feeds.claim(batch, self._next)
             except Exception as error:
                 self._fault(error)

@@ -132,6 +132,7 @@ class Demanding(pl.LightningModule):
         _ = self.trainer.logged_metrics, self.trainer.val_check_interval, self.optimizers().state
         Path(self.trainer.default_root_dir, f"written-by-{os.getpid()}").touch()
         loss = F.cross_entropy(self.head(x) * (self.trainer.datamodule.scale + self.current_epoch), y)
+        self.toggle_optimizer(self.optimizers())
         self.optimizers().zero_grad()
         self.manual_backward(loss)
         self.optimizers().step()

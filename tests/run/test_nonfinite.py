@@ -673,3 +673,20 @@ def test_a_masked_row_that_only_the_fused_evaluation_kernel_makes_nan_of():
     model = Model(step, encoder=nn.TransformerEncoderLayer(4, 2, 8, batch_first=True))
     finding = only(fit(model, with_switch(), with_switch()), "nonfinite-forward")
     assert ("fully masked row" in finding.message, finding.module, finding.samples) == (True, "encoder", [42])
+
+
+def test_an_input_that_only_the_cast_to_fp16_makes_infinite():
+    finding = stopped(Model(), poisoned(value=1e5), precision="16-true")
+    assert (finding.code, finding.samples) == ("fp16-overflow", [42])
+    assert stopped(Model(), poisoned(value=torch.inf), precision="16-true").code == "nonfinite-input"
+
+
+def test_skip_puts_back_a_buffer_that_the_step_rebinds():
+    def step(self, batch):
+        self.centre = 0.9 * self.centre + 0.1 * batch[0].mean(0)
+        return CE(self.net(batch[0] - self.centre), batch[1])
+
+    model = Model(step)
+    model.register_buffer("centre", torch.zeros(8))
+    report = fit(model, poisoned(), kit=DebugKit(nonfinite={"action": "skip"}))
+    assert (report.worst.count, finite(model)) == (1, True)
