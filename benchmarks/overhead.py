@@ -20,7 +20,7 @@ from benchmarks import workloads
 from lightning_debugkit import DebugKit
 
 # Steps in all, and in each turn.
-WORKLOADS = {"mlp": (6000, 40), "cnn": (800, 4), "transformer": (800, 4), "resnet18": (60, 1), "gpt2": (60, 1)}
+WORKLOADS = {"mlp": (6000, 40), "cnn": (800, 4), "transformer": (800, 4), "resnet18": (50, 1), "gpt2": (50, 1)}
 VARIANTS = ["bare", "bare again", "DebugKit()", "hand-written", "DebugUnderflowOverflow", "detect_anomaly"]
 
 

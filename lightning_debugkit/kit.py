@@ -35,7 +35,7 @@ def _to_parts(hook: str) -> Callable[..., None]:
 
     def forward(self: "DebugKit", *args: Any) -> None:
         for part in self._parts:
-            if type(part) in having:
+            if type(part) in having and hook not in part.done_with:
                 getattr(part, hook)(*args)
 
     forward.__name__ = hook

@@ -217,6 +217,7 @@ def test_compiled_code_stays_compiled_with_no_new_graph(how, action):
     assert "calls inside compiled code" in kit.report.not_checked
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot compile toggle_optimizer")
 def test_a_compiled_step_with_manual_optimisation():
     assert compiled_run("whole", [DebugKit()], manual=True) == compiled_run("whole", [], manual=True)
 

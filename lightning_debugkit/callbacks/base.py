@@ -58,6 +58,8 @@ class KitCallback(compat.Callback):
     title: ClassVar[str] = ""
     session: Session
     """There only during a run."""
+    done_with: tuple[str, ...] = ()
+    """Hooks that have nothing left to do in this run. `DebugKit` saves itself those calls."""
 
     def __init__(self, shared: RunConfig) -> None:
         compat.adopt_packages()

@@ -92,6 +92,8 @@ class CpuReplay(KitCallback):
         if self._snapshots:
             self._snapshot.refresh_if_due(session.module, step.global_step)
             session.steps.history.max_bytes = session.host_memory - self._snapshot.peak
+        else:
+            self.done_with = ("on_batch_start",)
 
     @guarded
     def _read_guard(self, step: Step, output: Any) -> None:

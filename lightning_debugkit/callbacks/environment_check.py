@@ -91,6 +91,8 @@ class EnvironmentCheck(KitCallback):
             self._without_gradient = {name: item for name, item in self._without_gradient.items() if item.grad is None}
             if self._backwards == _GRADIENT_STEPS:
                 self._note_unused()
+        else:
+            self.done_with = ("on_after_backward",)
 
     @guarded
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

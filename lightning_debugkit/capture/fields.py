@@ -56,6 +56,7 @@ class Field:
         self._seen: set[int] = set()
         self._lowest, self._highest = math.inf, -math.inf
         self._few: Counter[int] = Counter()
+        self._uncounted: list[int] = []
         self._many = np.zeros(0, dtype=np.int64)
 
     @property
@@ -65,7 +66,8 @@ class Field:
     @property
     def counts(self) -> Counter[int]:
         present = self._many.nonzero()[0]
-        return self._few + Counter(dict(zip(present.tolist(), self._many[present].tolist(), strict=True)))
+        many = Counter(dict(zip(present.tolist(), self._many[present].tolist(), strict=True)))
+        return self._few + Counter(self._uncounted) + many
 
     def hold_to(self, bounds: Bounds, offset: int, rows_of: Path | None) -> None:
         self.bounded, self.integral = True, bounds.integral
@@ -87,8 +89,11 @@ class Field:
             tensor = tensor.detach().long()
         if size <= _SMALL and rows is None:
             values = (tensor if tensor.ndim == 1 else tensor.flatten()).tolist()
-            if len(self._few) < 2 * _MAX_SET or self.head:
-                self._few.update(values)
+            self._uncounted += values
+            if len(self._uncounted) > LARGE // 16:
+                if len(self._few) < 2 * _MAX_SET or self.head:
+                    self._few.update(self._uncounted)
+                self._uncounted = []
             return None if self._seen.issuperset(values) else self._judge(set(values) - self._seen)
         distinct, counts = counted or tally(tensor)
         if rows is not None and self.rows_of and distinct[-1] + self.rows_of[1] >= rows:

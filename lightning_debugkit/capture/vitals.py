@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,15 +12,20 @@ from torch import Tensor, nn
 from lightning_debugkit.capture.inventory import plain_name
 from lightning_debugkit.compat import torch as compat
 
-_DENSE = torch.strided
+_is_cpu = attrgetter("is_cpu")
+_kind = attrgetter("__class__", "dtype", "layout", "is_cpu")
+_ON_HOST, _ON_DEVICE = ({(Tensor, torch.float32, torch.strided, on_host)} for on_host in (True, False))
+_FEW_ELEMENTS = 2**17
 _MAX_OTHER_BUFFER = 2**16
 
 
 def sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
     """L2 norms, without reading the device. A norm is finite only if its tensor is, but it can overflow."""
-    if tensors and all(
-        type(item) is Tensor and item.dtype is torch.float32 and item.layout is _DENSE for item in tensors
-    ):
+    kinds = set(map(_kind, tensors))
+    if kinds == _ON_HOST and sum(map(Tensor.numel, tensors)) <= _FEW_ELEMENTS:
+        # On the CPU, a call for each of these costs more than copying them together.
+        return [torch.linalg.vector_norm(compat.flattened(tensors))]
+    if kinds in (_ON_HOST, _ON_DEVICE):
         return list(compat.norms(tensors))
     groups: dict[Any, list[Tensor]] = {}
     for tensor in map(compat.local_values, tensors):
@@ -30,9 +36,9 @@ def sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
     """The values of 0-dimensional tensors, with one blocking read."""
-    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
-    if device is None:
-        return [scalar.item() for scalar in scalars]
+    if all(map(_is_cpu, scalars)):
+        return list(map(Tensor.item, scalars))
+    device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
     return torch.stack([scalar if scalar.device == device else scalar.to(device) for scalar in scalars]).tolist()
 
 

@@ -83,6 +83,13 @@ def overrides(owner: Any, hook: str) -> bool:
     return function is not None and not getattr(function, "__module__", "").endswith("core.hooks")
 
 
+def has_batch_start_hook(owner: Any) -> bool:
+    """Whether a module or a callback has code of its own, and not Lightning's, at the start of a batch."""
+    hooks = (getattr(owner, f"on_{stage}_batch_start", None) for stage in ("train", "validation", "test", "predict"))
+    modules = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks if hook is not None}
+    return not modules <= {"lightning", "pytorch_lightning"}
+
+
 def hook_owner(module: Any, datamodule: Any, hook: str) -> Any:
     """Whose batch transfer hook Lightning calls: the datamodule's takes precedence."""
     return datamodule if overrides(datamodule, hook) else module

@@ -42,6 +42,9 @@ class Stepping:
         self._next: Step | None = None
         self._inside = self._broken = False
         self._reorders: bool | None = None
+        # Only a hook at the batch's start can make the step get another batch than the kept one would give.
+        owners = (session.module, *compat.callbacks_of(session.trainer))
+        self._start_hooks = any(map(compat.has_batch_start_hook, (o for o in owners if o not in session.members)))
         strategy = session.trainer.strategy
         stack.callback(Shadow(strategy.precision_plugin, "convert_input", self._on_fetched).remove)
         stack.callback(Shadow(strategy, "batch_to_device", self._on_transfer).remove)
@@ -115,7 +118,8 @@ class Stepping:
         if step.batch is not None and args:
             try:
                 step.arguments, step.rng = args[1:], rng.get_state(self._device)
-                step.note_arrival(args[0])
+                if self._start_hooks:
+                    step.note_arrival(args[0])
             except Exception as error:
                 self._fault(error)
         if self.probe is not None:

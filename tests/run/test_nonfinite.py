@@ -690,3 +690,11 @@ def test_skip_puts_back_a_buffer_that_the_step_rebinds():
     model.register_buffer("centre", torch.zeros(8))
     report = fit(model, poisoned(), kit=DebugKit(nonfinite={"action": "skip"}))
     assert (report.worst.count, finite(model)) == (1, True)
+
+
+def test_the_rerun_gets_the_batch_as_a_start_hook_left_it():
+    class Mixing(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            batch.append(torch.full((8, 1), float(batch_idx != 5)))
+
+    assert stopped(Mixing(division)).evidence["op"] == "div"

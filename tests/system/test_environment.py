@@ -3,6 +3,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 from torch import nn
@@ -59,6 +60,7 @@ def test_a_package_built_for_another_torch(tmp_path, monkeypatch):
     assert finding.message.startswith("stale 1.0 was built for torch 1.13.1")
 
 
+@pytest.mark.skipif(lightning.__version__.startswith("2.4."), reason="Lightning 2.4 refuses the mix itself")
 def test_mixed_lightning_packages():
     import pytorch_lightning as legacy
 
@@ -116,7 +118,8 @@ def test_nearing_the_memory_limit(used, expected, monkeypatch):
 
     limit = 2 * machine.memory_of_run()[0]
     monkeypatch.setattr(machine, "memory", lambda: (int(used * limit), limit))
-    assert alarms(fit(Looking(), kit=(kit := DebugKit()))) == expected
+    kit = DebugKit()
+    assert alarms(fit(Looking(), kit=kit)) == expected
 
 
 def test_cgroup_limits(tmp_path, monkeypatch):
