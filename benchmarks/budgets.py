@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
@@ -19,7 +20,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks import workloads
+from benchmarks import overhead, workloads
 from benchmarks.workloads import QUIET, Task
 from lightning_debugkit import DebugKit, EnvironmentCheck
 
@@ -86,13 +87,11 @@ def memory():
 
 
 def scaling():
-    from benchmarks import overhead
-
     larger = {"batch size": {"batch_size": 320}, "parameters": {"width": 480}, "classes": {"classes": 100}}
-    overhead.VARIANTS[3:], overhead.WORKLOADS["larger"] = [], (2000, 20)
     for name, options in larger.items():
-        workloads.larger = lambda options=options: workloads.mlp(**options)
-        yield f"Step time ratio of the MLP at ten times the {name}", overhead.measure("larger")[3]
+        workload, plan = partial(workloads.mlp, **options), overhead.Plan(2000, 20, 3)
+        bare, with_kit = overhead.measure(workload, plan, ["bare", "DebugKit()"])
+        yield f"Step time ratio of the MLP at ten times the {name}", f"{with_kit / bare:.3f}"
 
 
 START = """

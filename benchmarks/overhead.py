@@ -1,7 +1,8 @@
 """Mean step time with DebugKit and with the alternatives, as a ratio to bare Lightning.
 
-Each variant is one long fit in a process of its own. The processes take turns on one core, a few steps at a time, so
-that a change in the machine's speed hits them all alike. A second bare run shows what noise is left.
+Each run is one long fit in a process of its own. The processes take turns on one core, a few steps at a time, so that
+a change in the machine's speed hits them all alike. One process can be a few percent slower than its twin throughout,
+so the variants that lie close together run several times. A second set of bare runs shows what noise is left.
 
     python -m benchmarks.overhead [WORKLOAD...]
 """
@@ -12,6 +13,8 @@ import os
 import sys
 import tempfile
 import time
+from statistics import fmean
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 import torch
@@ -19,8 +22,21 @@ import torch
 from benchmarks import workloads
 from lightning_debugkit import DebugKit
 
-# Steps in all, and in each turn.
-WORKLOADS = {"mlp": (6000, 40), "cnn": (800, 4), "transformer": (800, 4), "resnet18": (50, 1), "gpt2": (50, 1)}
+
+class Plan(NamedTuple):
+    steps: int
+    turn: int
+    copies: int
+    """Runs of each variant but the last two, which are far from the others."""
+
+
+PLANS = {
+    "mlp": Plan(4000, 40, 4),
+    "cnn": Plan(600, 4, 2),
+    "transformer": Plan(600, 4, 2),
+    "resnet18": Plan(60, 1, 1),
+    "gpt2": Plan(60, 1, 1),
+}
 VARIANTS = ["bare", "bare again", "DebugKit()", "hand-written", "DebugUnderflowOverflow", "detect_anomaly"]
 
 
@@ -35,13 +51,12 @@ class HandWritten(pl.Callback):
                 raise ValueError(f"the gradient of {name} is not finite")
 
 
-def run(workload, variant, turns, position, results):
+def run(workload, plan, variant, turns, position, results):
     workloads.silence()
     if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.manual_seed(0)
-    task, loader = getattr(workloads, workload)()
-    steps, turn = WORKLOADS[workload]
+    task, loader = workload()
     mine, following = turns[position], turns[(position + 1) % len(turns)]
 
     def take_turn():
@@ -55,7 +70,7 @@ def run(workload, variant, turns, position, results):
         following.release()
 
     def after_step(*_):
-        if task.global_step % turn == 0:
+        if task.global_step % plan.turn == 0:
             end_turn()
             take_turn()
 
@@ -70,8 +85,8 @@ def run(workload, variant, turns, position, results):
         DebugUnderflowOverflow(task.net)
     with tempfile.TemporaryDirectory() as folder:
         callbacks = {"DebugKit()": [DebugKit(report_dir=folder)], "hand-written": [HandWritten()]}.get(variant, [])
-        options = {"max_steps": steps, "devices": 1, "detect_anomaly": variant == "detect_anomaly", **workloads.QUIET}
-        pl.Trainer(callbacks=callbacks, **options).fit(task, loader)
+        options = {"devices": 1, "detect_anomaly": variant == "detect_anomaly", **workloads.QUIET}
+        pl.Trainer(callbacks=callbacks, max_steps=plan.steps, **options).fit(task, loader)
 
 
 class Turns(list):
@@ -82,12 +97,13 @@ class Turns(list):
         self.ready = context.Barrier(count)
 
 
-def measure(workload):
-    variants = VARIANTS if WORKLOADS[workload][1] > 1 else VARIANTS[:3]
+def measure(workload, plan, variants=VARIANTS):
+    """The mean seconds a step of each variant."""
+    runs = [*variants, *variants[:4] * (plan.copies - 1)]
     context = multiprocessing.get_context("fork" if sys.platform == "linux" and not torch.version.cuda else "spawn")
-    turns, results = Turns(context, len(variants)), context.RawArray("d", len(variants))
+    turns, results = Turns(context, len(runs)), context.RawArray("d", len(runs))
     processes = [
-        context.Process(target=run, args=(workload, name, turns, i, results)) for i, name in enumerate(variants)
+        context.Process(target=run, args=(workload, plan, name, turns, i, results)) for i, name in enumerate(runs)
     ]
     for process in processes:
         process.start()
@@ -96,13 +112,14 @@ def measure(workload):
         process.join(60)
         process.kill()
     if any(process.exitcode for process in processes):
-        raise SystemExit(f"a run of {workload} failed")
-    ratios = [f"{seconds / results[0]:.3f}" for seconds in results[1:]] + ["not run"] * (len(VARIANTS) - len(variants))
-    return [workload, f"{1e3 * results[0] / WORKLOADS[workload][0]:.1f} ms", *ratios]
+        raise SystemExit("a run failed")
+    timed = list(zip(runs, results, strict=True))
+    return [fmean(seconds for name, seconds in timed if name == variant) / plan.steps for variant in variants]
 
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__} on {'CUDA' if torch.cuda.is_available() else 'the CPU, one thread'}\n")
     print("| workload |", " | ".join(VARIANTS), "|\n|" + "---|" * (len(VARIANTS) + 1))
-    for name in sys.argv[1:] or WORKLOADS:
-        print("|", " | ".join(measure(name)), "|", flush=True)
+    for name in sys.argv[1:] or PLANS:
+        bare, *others = measure(getattr(workloads, name), PLANS[name])
+        print(f"| {name} | {1e3 * bare:.1f} ms |", " | ".join(f"{time / bare:.3f}" for time in others), "|", flush=True)

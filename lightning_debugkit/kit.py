@@ -11,6 +11,7 @@ from lightning_debugkit.callbacks.cpu_replay import CpuReplay
 from lightning_debugkit.callbacks.environment_check import EnvironmentCheck
 from lightning_debugkit.callbacks.nonfinite_watch import NonFiniteWatch
 from lightning_debugkit.callbacks.worker_tuner import WorkerTuner
+from lightning_debugkit.compat.lightning import UPDATE_HOOKS
 from lightning_debugkit.config import (
     ChecksConfig,
     EnvironmentConfig,
@@ -34,9 +35,13 @@ def _to_parts(hook: str) -> Callable[..., None]:
     having = {kind for kind in _CALLBACKS.values() if hook in vars(kind)}
 
     def forward(self: "DebugKit", *args: Any) -> None:
+        idle = hook in UPDATE_HOOKS
         for part in self._parts:
             if type(part) in having and hook not in part.done_with:
+                idle = False
                 getattr(part, hook)(*args)
+        if idle:
+            self._rest(hook)
 
     forward.__name__ = hook
     return forward

@@ -242,3 +242,18 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd="site", check=True)
     assert "callbacks_factory" in next(Path("site").glob("*.dist-info/entry_points.txt")).read_text()
     assert Path("site/lightning_debugkit/py.typed").exists()
+
+
+def test_a_subclass_keeps_its_own_hooks():
+    calls = []
+
+    class Mine(DebugKit):
+        def on_before_backward(self, *args):
+            calls.append(super().on_before_backward(*args))
+
+        def on_after_backward(self, *args):
+            calls.append(super().on_after_backward(*args))
+
+    fit(Model(), kit=(kit := Mine()))
+    assert len(calls) == 16
+    assert callable(kit.on_before_zero_grad)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
+from itertools import product
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from lightning_debugkit.capture.steps import Step
@@ -28,6 +29,8 @@ T = TypeVar("T")
 C = TypeVar("C", bound="KitCallback")
 
 TITLES = ("labels, targets and indices", "NaN and Inf", "replay after a failure", "loaders", "devices and environment")
+
+_OWN_HOOKS = ("lightning.pytorch.callbacks.callback", "pytorch_lightning.callbacks.callback", "lightning_debugkit.kit")
 
 Codes = Iterable[str] | str
 Folder = str | os.PathLike[str] | None
@@ -140,6 +143,11 @@ class KitCallback(compat.Callback):
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end
 
+    def _rest(self, hook: str) -> None:
+        """Spare Lightning the calls of a hook for the rest of the run, unless a subclass has a use for it."""
+        if getattr(getattr(self, hook), "__module__", "").startswith(_OWN_HOOKS):
+            setattr(self, hook, None)
+
     def _leave(self) -> None:
         self.working = False
         for name in set(vars(self)) - self._lasting - {"log", "log_dict"}:
@@ -164,6 +172,9 @@ def _open_session(trainer: pl.Trainer, *, collective: bool) -> None:
     for callback in {*members, *parts}:
         callback.session = session
         session.stack.callback(callback._leave)
+    for member, hook in product(members, compat.UPDATE_HOOKS):
+        if not any(hook in vars(type(part)) for part in member.parts()):
+            member._rest(hook)
     working = {part.title: part for part in reversed(parts)}
     for title in TITLES:
         if title in working:

@@ -21,17 +21,31 @@ _MAX_OTHER_BUFFER = 2**16
 
 def sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
     """L2 norms, without reading the device. A norm is finite only if its tensor is, but it can overflow."""
-    kinds = set(map(_kind, tensors))
-    if kinds == _ON_HOST and sum(map(Tensor.numel, tensors)) <= _FEW_ELEMENTS:
-        # On the CPU, a call for each of these costs more than copying them together.
-        return [torch.linalg.vector_norm(compat.flattened(tensors))]
-    if kinds in (_ON_HOST, _ON_DEVICE):
+    if set(map(_kind, tensors)) in (_ON_HOST, _ON_DEVICE):
         return list(compat.norms(tensors))
     groups: dict[Any, list[Tensor]] = {}
     for tensor in map(compat.local_values, tensors):
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     widened = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
     return [size for (_, dtype), group in groups.items() for size in compat.norms(group, dtype=widened.get(dtype))]
+
+
+class GradientSizes:
+    """`sizes` for gradients, which are alike from step to step, so that the way to reduce them is chosen once."""
+
+    def __init__(self) -> None:
+        self._few: dict[tuple[int, int], bool] = {}
+
+    def of(self, optimizer: Any, gradients: Sequence[Tensor]) -> list[Tensor]:
+        if (few := self._few.get(key := (id(optimizer), len(gradients)))) is None:
+            on_host = set(map(_kind, gradients)) == _ON_HOST
+            few = self._few[key] = on_host and sum(map(Tensor.numel, gradients)) <= _FEW_ELEMENTS
+        if few:  # on the CPU, a call for each of these costs more than copying them together
+            try:
+                return [torch.linalg.vector_norm(compat.flattened(gradients))]
+            except RuntimeError:  # one of them is sparse this time
+                self._few[key] = False
+        return sizes(gradients)
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:

@@ -19,6 +19,9 @@ RUN_STAGE = "_run_stage"
 AFTER_CLOSURE = "_after_closure"
 """The precision plugin's method that runs the user's gradient hooks and clipping, right before the update."""
 
+UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+"""Callback hooks that run in every training step. Lightning passes over one that is not callable."""
+
 _NAMES = ("lightning.pytorch", "pytorch_lightning")
 
 # Importing the package that the user has not would take time, and would redirect Lightning's own log lines.

@@ -42,6 +42,7 @@ class UpdateWatch:
         self.responder = Responder(session, config, self.state)
         self.updates = 0
         self._session, self._config = session, config
+        self._sizes = vitals.GradientSizes()
         self._window: list[Step] = []
         self._unread: list[_Update] = []
         scaler = getattr(session.trainer.precision_plugin, "scaler", None)
@@ -68,7 +69,7 @@ class UpdateWatch:
             item.losses, item.guarded = [], []
         groups = optimizer.param_groups
         gradients = [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
-        sizes, scale = vitals.sizes(gradients), []
+        sizes, scale = self._sizes.of(optimizer, gradients), []
         if self._scaler is not None and sizes and steps_on_scaled_gradients(optimizer):
             scale.append(self._scaler.scale(torch.ones_like(sizes[0])))
         numbers = (losses, sizes, scale, guarded, self.state.buffers.measure(), *self.state.measure(self.updates))

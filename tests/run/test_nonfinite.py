@@ -698,3 +698,11 @@ def test_the_rerun_gets_the_batch_as_a_start_hook_left_it():
             batch.append(torch.full((8, 1), float(batch_idx != 5)))
 
     assert stopped(Mixing(division)).evidence["op"] == "div"
+
+
+def test_a_gradient_that_turns_sparse_later_is_still_watched():
+    def step(self, batch):
+        rows = F.embedding(batch[1], self.net.weight, sparse=self.global_step > 1)
+        return (rows / float(self.global_step != 5)).sum()
+
+    assert stopped(Model(step, nn.Embedding(4, 2))).step == 5
