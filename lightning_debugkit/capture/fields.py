@@ -21,7 +21,7 @@ LARGE = 2**16
 """Above this many elements a field is scanned only if a rule has used it, and in the workers where there are any."""
 
 _SMALL = 512
-_SAMPLE = 8191
+_SAMPLE = 4093
 _MAX_SPAN = 2**18
 _MAX_SET = 300
 
