@@ -106,14 +106,10 @@ class CpuReplay(KitCallback):
         if not all(map(math.isfinite, values[: len(marks)])):
             stop_for_operand(self.session, step)
         if loss is not None and math.isfinite(values[-1]):
-            lr = (
-                self.session.trainer.optimizers[0].param_groups[0].get("lr")
-                if self.session.trainer.optimizers
-                else None
-            )
-            self.session.trend.add(
-                Reading(step.global_step, values[-1], math.nan, lr if isinstance(lr, float | int) else math.nan)
-            )
+            optimizers = self.session.trainer.optimizers
+            lr = optimizers[0].param_groups[0].get("lr") if optimizers else None
+            known_lr = lr if isinstance(lr, float | int) else math.nan
+            self.session.trend.add(Reading(step.global_step, values[-1], math.nan, known_lr))
 
     @guarded
     def _explain(self, error: BaseException) -> Finding | None:

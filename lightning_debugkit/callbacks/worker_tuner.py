@@ -140,11 +140,8 @@ class _Host:
         trainer = self._session.trainer
         if trainer.state.fn != "fit":
             return 1
-        epochs = (
-            trainer.max_epochs - trainer.current_epoch
-            if (trainer.max_epochs or -1) > 0 and trainer.max_epochs
-            else math.inf
-        )
+        most = trainer.max_epochs or -1
+        epochs = most - trainer.current_epoch if most > 0 else math.inf
         if trainer.max_steps > 0:
             per_epoch = batches if stage == "train" else trainer.num_training_batches
             epochs = min(

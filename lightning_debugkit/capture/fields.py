@@ -82,7 +82,7 @@ class Field:
         if counted is None and size * tensor.element_size() > INLINE_BYTES:
             if not tensor.is_contiguous():
                 return None
-            tensor, self.complete = tensor.view(-1)[:: size // _SAMPLE | 1], False
+            tensor, self.complete = tensor.view(-1)[:: size // _SAMPLE | 1].clone(), False
         if tensor.is_floating_point():
             if not self.integral:
                 return self._scan_reals(tensor.detach())

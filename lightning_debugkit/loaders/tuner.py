@@ -121,14 +121,7 @@ class Tuner:
         # Workers that have just started have batches in stock, which makes them look faster than they are.
         now = max(window.seconds_per_batch, plan.seconds_per_batch(work, resources, feed.setting) / 1.2)
         self._untuned = self._untuned or (now, window.wait_share)
-        needs_worker = feed.loader.num_workers and _has_own_init(feed.loader)
-        persistent = not self.safety.changes_between_epochs or feed.users_setting.persistent
-        options: dict[str, Any] = {"fewest": 1 if needs_worker else 0}
-        ideal = plan.best_setting(work, resources, persistent=persistent, pin=self._host.on_cuda, **options)
-        mode = self._host.config.tune
-        best = ideal._replace(pin=ideal.pin or feed.users_setting.pin)
-        if mode == "auto":
-            best = plan.best_setting(work, resources, persistent=False, pin=feed.users_setting.pin, **options)
+        ideal, best = self._choose(feed, work, resources)
 
         def gain(setting: Setting) -> float:
             expected = plan.seconds_per_batch(work, resources, setting)
@@ -144,6 +137,15 @@ class Tuner:
             self._apply(feed, best, _Trial(feed.tuned, torch.get_num_threads(), now, fewer), work, resources)
         elif not self._changes:
             self._advise(feed, window, work, ideal, gain(ideal), objection)
+
+    def _choose(self, feed: Feed, work: Workload, resources: Resources) -> tuple[Setting, Setting]:
+        """The setting to advise, and the best one that this mode may apply."""
+        users, fewest = feed.users_setting, int(bool(feed.loader.num_workers) and _has_own_init(feed.loader))
+        persistent = not self.safety.changes_between_epochs or users.persistent
+        ideal = plan.best_setting(work, resources, persistent=persistent, pin=self._host.on_cuda, fewest=fewest)
+        if self._host.config.tune == "auto":
+            return ideal, plan.best_setting(work, resources, persistent=False, pin=users.pin, fewest=fewest)
+        return ideal, ideal._replace(pin=ideal.pin or users.pin)
 
     def _objection(self, feed: Feed) -> str | None:
         mode = self._host.config.tune

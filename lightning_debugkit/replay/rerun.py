@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,6 +22,7 @@ from lightning_debugkit.findings import DebugKitError, Finding
 from lightning_debugkit.replay.isolation import Convert, Fork, isolated
 from lightning_debugkit.replay.redirect import InFloat32, OnHost
 from lightning_debugkit.replay.stand_ins import GaveUp, OptimizerStandIn, Sink, TrainerStandIn
+from lightning_debugkit.replay.time_limit import time_limit
 from lightning_debugkit.replay.tracer import Operand, Tracer
 from lightning_debugkit.rules.probabilities import NonFiniteOperand
 
@@ -99,7 +98,7 @@ def rerun(subject: Subject, step: Step, *, trace: bool = False, in_float32: bool
             stack.enter_context(context)
         fork = stack.enter_context(isolated(subject.module, convert, subject.device if subject.on_host else None))
         try:
-            with _time_limit(subject.timeout), torch.set_grad_enabled(step.training):
+            with time_limit(subject.timeout), torch.set_grad_enabled(step.training):
                 _Attempt(subject, step, fork, outcome, trace, in_float32).run()
         except _Enough:
             pass
@@ -280,24 +279,3 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(previous)
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """Interrupt the block after this long. That takes a signal, so it works on POSIX in the main thread."""
-    if not hasattr(signal, "pthread_kill") or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def expire(*_: Any) -> None:
-        raise GaveUp(f"it timed out after {seconds:g} s (replay.timeout_seconds)")
-
-    previous = signal.signal(signal.SIGALRM, expire)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)

@@ -23,6 +23,7 @@ FAMILIES = {
         "class_counts",
         "batch_of_one",
         "targets",
+        "target_ranges",
         "broadcasting",
         "activations",
         "probabilities",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_debugkit.capture import vitals
 from lightning_debugkit.capture.probe import probes_paused
@@ -54,6 +54,19 @@ class Incident:
         return self.asserted or self.statistics or (self.gradients and not self.scaled)
 
 
+class _Plan(NamedTuple):
+    """What the options make of an incident."""
+
+    streak: int
+    persists: bool
+    shared: bool
+    """Whether every rank sees it."""
+    harmful: bool
+    can_skip: bool
+    stops: bool
+    weights_good: bool
+
+
 class Responder:
     """Under DDP, stopping and skipping rest on the reduced gradients, which every rank sees alike."""
 
@@ -85,54 +98,53 @@ class Responder:
         return True
 
     def _respond(self, incident: Incident, bad_weights: Finding | None) -> None:
-        session, config = self._session, self._config
         self._streaks[id(incident.optimizer)] += 1
-        streak = self._streaks[id(incident.optimizer)]
-        persists = streak >= config.max_consecutive and config.action != "warn"
-        # What only this rank sees cannot be skipped: the others would step on gradients that a stand-in value made.
-        shared = session.trainer.world_size == 1 or (incident.gradients and not session.sharded)
-        can_skip = (
-            config.action == "skip" and not bad_weights and (shared or not (incident.asserted or incident.gradients))
-        )
-        harmful = incident.damaging or bad_weights is not None
-        stops = persists or (harmful and not can_skip and (config.action != "warn" or incident.asserted))
-
+        plan = self._plan(incident, bad_weights is not None)
         names = self._bad_gradients(incident)
-        kind: tuple[Any, ...] = (
-            incident.loss is None,
-            incident.asserted,
-            incident.statistics,
-            () if incident.scaled else tuple(names),
-        )
-        kind += (incident.suspect.batch is not None and origins.bad_input(incident.suspect) is not None,)
+        kind = _kind(incident, names)
         self._occurrences[kind] += 1
         finding = self._known.get(kind)
-        if stops or bad_weights or finding is None or _due(self._occurrences[kind], finding, streak):
+        if plan.stops or bad_weights or finding is None or _due(self._occurrences[kind], finding, plan.streak):
             finding, step = (bad_weights, incident.steps[-1]) if bad_weights else self._diagnose(incident, names)
-            assert finding is not None
-            finding.evidence["nonfinite"] = True
-            harmless = finding.severity is Severity.NOTE
-            if stops and not harmless and finding.code not in session.ignored:
-                if persists:
-                    finding.notes.append(f"{streak} training steps in a row were not finite")
-                self.stop(finding, step, incident, weights_good=incident.in_time and not bad_weights)
-            if not harmless:
-                finding.severity = Severity.WARNING
-                if session.config.strict and finding.code not in session.ignored:  # reporting it raises
-                    self.rescue(finding, weights_good=incident.in_time and not bad_weights)
-                else:
-                    finding.notes.append(_consequence(incident, harmful, can_skip))
             self._known[kind] = finding
-            session.report(finding, step)
+            self._announce(finding, step, incident, plan)
         else:
             self._count(finding)
 
-        if harmful and can_skip:
-            self._skip(incident, finding, drop=shared)
-        elif harmful:
+        if plan.harmful and plan.can_skip:
+            self._skip(incident, finding, drop=plan.shared)
+        elif plan.harmful:
             self.ruined = finding if incident.gradients or bad_weights or incident.statistics else None
         else:
             self._state.buffers.accept()
+
+    def _plan(self, incident: Incident, weights_bad: bool) -> _Plan:
+        session, action = self._session, self._config.action
+        streak = self._streaks[id(incident.optimizer)]
+        persists = streak >= self._config.max_consecutive and action != "warn"
+        # What only this rank sees cannot be skipped: the others would step on gradients that a stand-in value made.
+        shared = session.trainer.world_size == 1 or (incident.gradients and not session.sharded)
+        can_skip = action == "skip" and not weights_bad and (shared or not (incident.asserted or incident.gradients))
+        harmful = incident.damaging or weights_bad
+        stops = persists or (harmful and not can_skip and (action != "warn" or incident.asserted))
+        return _Plan(streak, persists, shared, harmful, can_skip, stops, incident.in_time and not weights_bad)
+
+    def _announce(self, finding: Finding, step: Step, incident: Incident, plan: _Plan) -> None:
+        """Report a fresh diagnosis, which raises if the run is to stop."""
+        session = self._session
+        finding.evidence["nonfinite"] = True
+        if finding.severity is not Severity.NOTE:
+            heeded = finding.code not in session.ignored
+            if plan.stops and heeded:
+                if plan.persists:
+                    finding.notes.append(f"{plan.streak} training steps in a row were not finite")
+                self.stop(finding, step, incident, weights_good=plan.weights_good)
+            finding.severity = Severity.WARNING
+            if session.config.strict and heeded:
+                self.rescue(finding, weights_good=plan.weights_good)
+            else:
+                finding.notes.append(_consequence(incident, plan))
+        session.report(finding, step)
 
     def _bad_gradients(self, incident: Incident) -> list[str]:
         if not (incident.gradients and incident.in_time) or incident.scaled:
@@ -252,13 +264,19 @@ class Responder:
                 time.sleep(0.1)
 
 
+def _kind(incident: Incident, bad_gradients: list[str]) -> tuple[Any, ...]:
+    """What an incident looks like without a rerun."""
+    bad_input = incident.suspect.batch is not None and origins.bad_input(incident.suspect) is not None
+    return incident.loss is None, incident.asserted, incident.statistics, tuple(bad_gradients), bad_input
+
+
 def _due(occurrence: int, known: Finding, streak: int) -> bool:
     # A GradScaler overflows in a row while it finds its scale, and then only once in thousands of steps.
     after_good_steps = known.severity is Severity.NOTE and streak == 1 and occurrence <= _ALWAYS_DIAGNOSED**2
     return after_good_steps or occurrence <= _ALWAYS_DIAGNOSED or occurrence.bit_count() == 1
 
 
-def _consequence(incident: Incident, harmful: bool, skipped: bool) -> str:
-    if harmful:
-        return "the step was skipped" if skipped else "the step went ahead, and has damaged the model"
+def _consequence(incident: Incident, plan: _Plan) -> str:
+    if plan.harmful:
+        return "the step was skipped" if plan.can_skip else "the step went ahead, and has damaged the model"
     return "the GradScaler skips this step" if incident.gradients else "the gradients are finite, so the run goes on"
