@@ -16,6 +16,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.fabric.utilities import suggested_max_num_workers
+from loguru import logger
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -25,7 +26,7 @@ from lightning_debugkit import DebugKit
 
 BATCH, GRID, TOO_MANY = 16, (0, 1, 2, 4, 8, 16, 32), 32
 EPOCHS = {"long": 100_000, "short": 16}
-SECONDS, REPEATS = 1.0, 3
+SECONDS, REPEATS, SETTLE = 2.0, 3, 96
 
 
 def jpeg():
@@ -60,10 +61,15 @@ class Clock(pl.Callback):
     def __init__(self, batches, settle):
         self.every, self.settle, self.marks = batches if batches < 1000 else 1, settle, []
 
-    def on_fit_start(self, *_):
-        self.started = time.perf_counter()
+    def on_message(self, message):
+        """After a change, the batches of the old workers are used up and the new setting is on trial."""
+        if "changed num_workers" in message or "went back" in message:
+            self.settle, self.marks = self.step + SETTLE, []
 
     def on_train_batch_end(self, trainer, *_):
+        self.step = trainer.global_step
+        if trainer.global_step == 1:
+            self.started = time.perf_counter()
         if trainer.global_step >= self.settle and trainer.global_step % self.every == 0:
             self.marks.append((trainer.global_step, time.perf_counter()))
             trainer.should_stop = self.marks[-1][1] - self.marks[0][1] > SECONDS
@@ -74,13 +80,14 @@ class Clock(pl.Callback):
 
     @property
     def lost(self):
-        """The seconds that the run took to settle, beyond what its steady rate would have needed."""
-        return self.marks[0][1] - self.started - self.marks[0][0] / self.rate
+        """The seconds from the first step until the run had settled, beyond what its steady rate would have needed."""
+        return self.marks[0][1] - self.started - (self.marks[0][0] - 1) / self.rate
 
 
 def run(kind, batches, workers, *, persistent=False, tune=False):
     loader = DataLoader(Data(kind, batches), BATCH, num_workers=workers, persistent_workers=persistent and workers > 0)
-    clock = Clock(batches, settle=112 if tune else max(4, min(2 * workers, batches)))
+    clock = Clock(batches, settle=SETTLE if tune else max(4, min(3 * workers, batches)))
+    sink = logger.add(clock.on_message)
     with tempfile.TemporaryDirectory() as folder:
         kit = DebugKit(
             checks=False, nonfinite=False, replay=False, environment=False, workers={"tune": "apply"}, report_dir=folder
@@ -88,6 +95,7 @@ def run(kind, batches, workers, *, persistent=False, tune=False):
         trainer = pl.Trainer(callbacks=[clock, kit] if tune else [clock], max_epochs=-1, devices=1, **workloads.QUIET)
         trainer.fit(workloads.Task(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))), loader)
         clock.setting = kit.report.loaders[0]["phases"][-1]["setting"] if tune else None
+    logger.remove(sink)
     return clock
 
 

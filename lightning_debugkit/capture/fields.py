@@ -21,7 +21,7 @@ LARGE = 2**16
 """Above this many elements a field is scanned only if a rule has used it, and in the workers where there are any."""
 
 _SMALL = 512
-_SAMPLE = 4093
+_PLACES, _RUN = 1021, 8
 _MAX_SPAN = 2**18
 _MAX_SET = 300
 
@@ -82,7 +82,8 @@ class Field:
         if counted is None and size * tensor.element_size() > INLINE_BYTES:
             if not tensor.is_contiguous():
                 return None
-            tensor, self.complete = tensor.view(-1)[:: size // _SAMPLE | 1].clone(), False
+            # Short runs, because the cost is in the number of places: each is a miss of the cache and of the TLB.
+            tensor, self.complete = tensor.view(-1).unfold(0, _RUN, size // _PLACES | 1).clone(), False
         if tensor.is_floating_point():
             if not self.integral:
                 return self._scan_reals(tensor.detach())

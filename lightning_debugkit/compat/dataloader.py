@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import multiprocessing.queues
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
@@ -17,6 +18,7 @@ __all__ = ["ExceptionWrapper"]
 BaseIterator = dataloader._BaseDataLoaderIter
 GET_ITERATOR = "_get_iterator"
 _POLL_SECONDS = 0.2
+_TIMED_BATCHES = 64
 
 
 def is_standard(loader: Any) -> bool:
@@ -116,6 +118,8 @@ class Workers(dataloader._MultiProcessingDataLoaderIter):
 
     def __init__(self, view: LoaderView, on_idle: Callable[[], None]) -> None:
         self._on_idle = on_idle
+        self.receipts: list[float] = []
+        """The seconds that it took to receive some of the first batches, which were there already."""
         self._shutdown = True  # if a worker cannot start, there is nothing for __del__ to shut down
         try:
             super().__init__(view)
@@ -160,9 +164,13 @@ class Workers(dataloader._MultiProcessingDataLoaderIter):
                 process.join()
 
     def _try_get_data(self, timeout: float | None = None) -> Any:
+        timed = self._rcvd_idx < _TIMED_BATCHES and len(self.receipts) < _TIMED_BATCHES and not self._data_queue.empty()
+        started = time.perf_counter()
         arrived, data = super()._try_get_data(timeout or _POLL_SECONDS)
         if not arrived:
             self._on_idle()
+        elif timed and isinstance(data, tuple) and isinstance(data[0], int):  # the others acknowledge a restart
+            self.receipts.append(time.perf_counter() - started)
         return arrived, data
 
 

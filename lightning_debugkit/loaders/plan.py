@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 MIN_LOAD_SECONDS = 1e-3
 """Below this, sending a batch from a worker costs as much as loading it."""
 
-_HEADROOM = 1.2
+_HEADROOM, _HEADROOM_ASLEEP = 1.2, 1.8
 _SECONDS_PER_TENSOR = 2.5e-4
 _BYTES_PER_SECOND = 2e9
 
@@ -48,6 +48,8 @@ class Workload:
     """In each pass."""
     passes: float
     """Still to come, this one included."""
+    handover: float = 0.0
+    """What receiving a batch from a worker costs the loop, where that has been measured."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,10 @@ def seconds_per_batch(work: Workload, resources: Resources, setting: Setting) ->
     """The expected time for each batch, with the workers' start spread over the batches that it serves."""
     if setting.workers == 0:
         return work.load + work.step
-    step = work.step + work.tensors * _SECONDS_PER_TENSOR + work.batch_bytes / _BYTES_PER_SECOND
-    steady = max(step, _HEADROOM * work.load / setting.workers, (work.load_cpu + step) / resources.cores)
+    step = work.step + max(work.handover, work.tensors * _SECONDS_PER_TENSOR + work.batch_bytes / _BYTES_PER_SECOND)
+    # A worker that sleeps costs little, and a step that followed a long wait was measured with cold caches.
+    supply = _HEADROOM * work.load_cpu + _HEADROOM_ASLEEP * (work.load - work.load_cpu)
+    steady = max(step, supply / setting.workers, (work.load_cpu + step) / resources.cores)
     starts = 1 / work.passes if setting.persistent else 1
     return steady + (work.load + starts * setting.workers * resources.worker_start) / work.batches
 

@@ -68,9 +68,12 @@ class Tuner:
         self.decisions: list[str] = []
         self.safety = Safety()
         # The first steps are probed, and each worker's first batch is slowed by page faults.
-        self.window: Window | None = Window(warm_up=max(2, feed.users_setting.workers), size=5)
+        # Many workers deliver in bursts, which takes more batches to even out. All of it is to fit in the first pass.
+        workers, third = feed.users_setting.workers, int(min(feed.length, 1e6) / 3)
+        self.window: Window | None = Window(warm_up=max(2, min(workers, third)), size=max(5, min(workers // 2, third)))
         self.last_load = 0.0
         self.start_seconds = _FORK_SECONDS
+        self._handover = 0.0
         self._host = host
         self._trial: _Trial | None = None
         self._untuned: tuple[float, float] | None = None
@@ -119,22 +122,26 @@ class Tuner:
         if self._trial is not None and not self._keep(feed, window):
             return
         # Workers that have just started have batches in stock, which makes them look faster than they are.
-        now = max(window.seconds_per_batch, plan.seconds_per_batch(work, resources, feed.setting) / 1.2)
+        modelled = plan.seconds_per_batch(work, resources, feed.setting)
+        now = max(window.seconds_per_batch, modelled / 1.2)
         self._untuned = self._untuned or (now, window.wait_share)
         ideal, best = self._choose(feed, work, resources)
 
         def gain(setting: Setting) -> float:
-            expected = plan.seconds_per_batch(work, resources, setting)
-            return min(now, 1.5 * plan.seconds_per_batch(work, resources, feed.setting)) / expected
+            return min(now, 1.5 * modelled) / plan.seconds_per_batch(work, resources, setting)
 
-        fewer = best.workers < feed.setting.workers / 2 and gain(best) > 0.95
+        expected = plan.seconds_per_batch(work, resources, best)
+        fewer = best.workers < feed.setting.workers / 2 and expected < 1.05 * modelled
         saved = now * (1 - 1 / gain(best)) * work.batches * work.passes
-        worthwhile = best != feed.setting and (fewer or (gain(best) > 1.1 and saved > _WORTH_SECONDS))
+        worthwhile = best != feed.setting and (
+            fewer or (min(now, modelled) > 1.1 * expected and saved > _WORTH_SECONDS)
+        )
         if self._changes and 0 < best.workers <= 1.25 * feed.setting.workers:
             worthwhile = False  # a change that has proved itself is revised only for more workers, or for none
         objection = self._objection(feed) if worthwhile or gain(ideal) > 1.2 else None
         if worthwhile and objection is None and self._changes < _MAX_CHANGES:
-            self._apply(feed, best, _Trial(feed.tuned, torch.get_num_threads(), now, fewer), work, resources)
+            trial = _Trial(feed.tuned, torch.get_num_threads(), max(now, modelled) if fewer else now, fewer)
+            self._apply(feed, best, trial, work, resources)
         elif not self._changes:
             self._advise(feed, window, work, ideal, gain(ideal), objection)
 
@@ -203,6 +210,9 @@ class Tuner:
     def _workload(self, feed: Feed, window: Window, parcel: Parcel) -> Workload:
         tensors = [tensor for _, tensor in leaves(parcel.batch)]
         batches = min(feed.length, feed.batch_limit(), 1e6)
+        receipts = sorted(seconds for pool in feed.pools() for seconds in pool.workers.receipts)
+        if len(receipts) >= 4:  # the slow ones waited for a core
+            self._handover = receipts[len(receipts) // 4]
         return Workload(
             load=window.load,
             load_cpu=min(window.load_cpu, window.load),
@@ -212,6 +222,7 @@ class Tuner:
             batch_bytes=size_in_bytes(tensors),
             batches=max(1, batches),
             passes=self._host.passes_left(feed.stage, batches),
+            handover=self._handover,
         )
 
     def _resources(self, feed: Feed) -> Resources:

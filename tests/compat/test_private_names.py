@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import time
 from operator import attrgetter
 from types import SimpleNamespace
 
@@ -61,6 +62,16 @@ def test_the_dataloaders_iterators():
     assert workers.take().tolist() == [2]
     workers.stop()
     assert (workers.stopped, workers.processes[0].exitcode, dataloader.is_standard(plain)) == (True, 0, True)
+
+
+def test_the_receipt_of_a_waiting_batch_is_timed():
+    view = dataloader.LoaderView(DataLoader(range(4), batch_size=1), [[2]], num_workers=1, prefetch_factor=1)
+    workers = dataloader.Workers(view, lambda: None)
+    while workers._data_queue.empty():
+        time.sleep(0.01)
+    workers.take()
+    workers.stop()
+    assert len(workers.receipts) == 1
 
 
 def test_compiled_code_is_entered_and_left_once():

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sqlite3
+from dataclasses import replace
 
 import lightning.pytorch as pl
 import numpy as np
@@ -237,3 +238,10 @@ def test_the_plan_respects_cores_memory_and_the_cost_of_starting():
     tight = plan(0.2, 0.001, batch_bytes=10**7, shared_memory=128e6)
     assert 0 < tight.workers * tight.prefetch <= 4
     assert plan(0.02, 0.001, batches=50, worker_start=4.0) == Setting()
+
+
+def test_workers_are_not_worth_more_than_it_costs_to_receive_their_batches():
+    work = Workload(2e-3, 2e-3, step=4e-3, uneven=False, tensors=2, batch_bytes=4096, batches=1e4, passes=1)
+    machine = Resources(2, 32, 1e11, 1e8, 1e10, 1e4, worker_start=0.02)
+    assert best_setting(work, machine, persistent=False, pin=False).workers == 1
+    assert best_setting(replace(work, handover=2.5e-3), machine, persistent=False, pin=False).workers == 0

@@ -2,6 +2,8 @@
 
 import errno
 import json
+import shutil
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from torch import nn
 
 from lightning_debugkit import DebugKit
 from lightning_debugkit.cli import main
-from lightning_debugkit.replay.capsule import find
+from lightning_debugkit.replay.capsule import VERSION, find
 from tests.helpers import Model, debugkit, failed, fit, line_of, loader, stopped
 from tests.run.test_nonfinite import division, poisoned, with_switch
 
@@ -173,3 +175,13 @@ def test_a_capsule_that_another_run_has_just_removed_is_passed_over(capsule, mon
     (manifest := capsule / "capsule.json").unlink()
     monkeypatch.setattr(Path, "glob", lambda *_: [manifest])
     assert find([capsule.parent]) == []
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_capsule_of_every_version_replays(version):
+    stored = shutil.copytree(Path(__file__).parent / "formats" / f"capsule-{version}", Path("stored"))
+    manifest = json.loads((stored / "capsule.json").read_text())
+    # These hold no bytecode, so any Python can load them.
+    (stored / "capsule.json").write_text(json.dumps(manifest | {"python": sys.version_info[:2]}))
+    status, output = debugkit("replay", stored)
+    assert (status, "label 3 does not fit" in output, "dataset index 5" in output) == (0, True, True), output
