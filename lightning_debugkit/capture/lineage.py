@@ -45,8 +45,6 @@ class Node(Provenance):
     """The operands that depend on the batch."""
     made_by: tuple[str, Any, tuple[Any, ...], dict[str, Any], int | None] | None = None
     """The operation's name, function, arguments (tensors as nodes, but for indices) and which output this is."""
-    weights: bool = False
-    """Whether it is a weight matrix, or made of the module's own tensors alone."""
     layer_order: int = 0
 
 

@@ -12,8 +12,8 @@ WRONG_ACTIVATION = Code(
     "wrong-activation",
     "warning",
     detects="Softmax into cross entropy, sigmoid into BCE-with-logits, and raw logits or probabilities into NLL or KL, "
-    "in any stage. Also a softmax or sigmoid applied twice on the way to the training loss, as with a Dice loss that "
-    "applies its own.",
+    "in any stage. Also a log_softmax over another dimension than the classes, and a softmax or sigmoid applied twice "
+    "on the way to the training loss, as with a Dice loss that applies its own.",
     matters="Nothing fails. The gradients are squashed or unbounded, and the model trains badly.",
     example="F.cross_entropy(logits.softmax(1), y)",
     fix="give cross entropy and BCE-with-logits raw logits, and NLL log-probabilities",
@@ -61,6 +61,23 @@ def loss_gets_log_probabilities(call: Call) -> Finding | None:
         message = f"{call.name} got raw logits (up to {scores.max().item():.3g}), but needs log-probabilities"
         return _finding(call, message, "apply F.log_softmax over the classes first, or use cross_entropy")
     return None
+
+
+@rule("nll_loss")
+def classes_are_normalised(call: Call) -> Finding | None:
+    scores, target = call["input"], call["target"]
+    if call.origin(scores).op != "log_softmax" or not call.origin(target).fields or call.get("reduction") == "none":
+        return None
+    # A contrastive loss normalises a square matrix over its rows as well as over its columns.
+    if scores.ndim < 2 or scores.shape[1] < 2 or scores.shape == scores.shape[:1] * 2:
+        return None
+    normalised = [
+        dim for dim, size in enumerate(scores.shape) if size > 1 and (scores.float().logsumexp(dim).abs() < 0.02).all()
+    ]
+    if not normalised or 1 in normalised:
+        return None
+    message = f"nll_loss got a log_softmax over dimension {normalised[0]}, but the classes are in dimension 1"
+    return _finding(call, message, "apply log_softmax over the classes: dim=1")
 
 
 @rule("softmax", "log_softmax", "sigmoid", "log_sigmoid")

@@ -13,8 +13,8 @@ from lightning_debugkit.rules.targets import matching_call
 SILENT_BROADCAST = Code(
     "silent-broadcast",
     "warning",
-    detects="`(N, 1)` against `(N,)` becoming `(N, N)`, in a built-in loss or in a hand-written difference between "
-    "prediction and target. A dimension added right there with `unsqueeze` or `None` counts as intended.",
+    detects="`(N, 1)` against `(N,)` becoming `(N, N)`, in a built-in loss or in a hand-written difference or "
+    "product of prediction and target. A dimension added right there with `unsqueeze` or `None` counts as intended.",
     matters="Every prediction is compared with every target, so the model learns the mean.",
     example="((net(x) - y) ** 2).mean()  # net(x) is (N, 1), y is (N,)",
     fix="give prediction and target the same shape",
@@ -32,16 +32,28 @@ def loss_broadcasts(call: Call) -> Finding | None:
 
 @rule("sub")
 def difference_broadcasts(call: Call) -> Finding | None:
+    return _arithmetic(call, "this difference")
+
+
+@rule("mul")
+def product_broadcasts(call: Call) -> Finding | None:
+    """As in a hand-written cross entropy, or a loss that is weighted by sample."""
+    if finding := _arithmetic(call, "this product"):
+        finding.evidence["only_if_trained_on"] = True
+    return finding
+
+
+def _arithmetic(call: Call, what: str) -> Finding | None:
     first, second = call.get("input"), call.get("other")
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)) or first.ndim == second.ndim:
         return None
     scores, target = (first, second) if call.origin(first).learned else (second, first)
     predicted, given = call.origin(scores), call.origin(target)
-    if not predicted.learned or predicted.held or given.learned or not given.fields:
+    if not predicted.learned or predicted.weights or given.learned or not given.fields:
         return None
     if predicted.unsqueezed or given.unsqueezed:
         return None
-    return _finding(call, "this difference", scores, target)
+    return _finding(call, what, scores, target)
 
 
 def _finding(call: Call, what: str, scores: Tensor, target: Tensor) -> Finding | None:

@@ -61,6 +61,8 @@ class Provenance:
     layer: str | None = None
     """The last layer with weights on its way."""
     held: Held | None = None
+    weights: bool = False
+    """Whether it is a weight matrix, or made of the module's own tensors alone."""
     learned: bool = False
     """Whether it depends on a parameter."""
     fields: frozenset[tuple[Any, ...]] = frozenset()

@@ -255,4 +255,5 @@ def _explain(call: Call, index: Tensor, values: list[int], size: int, labels: bo
         return "an edge points to a node that does not exist; where graphs are batched, their node numbers add up", (
             "number the nodes of each graph from 0, and keep its edges below its own number of nodes"
         )
-    return None, f"keep the indices below {size}" + (": they may be 1-based" if values == [size] else "")
+    from_one = values == [size] and index.min() > 0 and not call.context.labels_seen(index)[0]
+    return None, f"keep the indices below {size}" + (": they may be 1-based" if from_one else "")

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_debugkit.findings import Finding, listed
 from lightning_debugkit.rules.call import Bounds, Call, is_integral
@@ -76,6 +76,13 @@ def label_lists_fit(call: Call) -> Finding | None:
         return None
     width = logits.shape[-1]
     return _check(call, Scored(labels, width, call.context.head_of(logits, width), -1), labels != -1)
+
+
+@rule(nn.AdaptiveLogSoftmaxWithLoss)
+def adaptive_labels_fit(call: Call) -> Finding | None:
+    if len(call.arguments) != 2 or not is_integral(labels := call[1]):
+        return None
+    return _check(call, Scored(labels, call.owner.n_classes, call.context.name_of(call.owner), None), None)
 
 
 @rule("ctc_loss")
@@ -160,10 +167,12 @@ def explain_labels(
             f"if 0 is the background, build the model with num_classes={width + 1}; otherwise correct this label",
         )
     if low >= 1 and high == width:
-        sure = seen.total() >= width or len(seen) > width / 2
+        # Among few labels, 0 can be missing by chance, and a single one that is too high can be a stray.
+        sure = seen.total() >= 3 * width or seen[width] > 1
         return (
             f"{span} and 0 never occurs: they {'look' if sure else 'may be'} 1-based",
-            "subtract 1 from the labels in the dataset" + ("" if sure else f", or give the head {width + 1} outputs"),
+            "subtract 1 from the labels in the dataset"
+            + ("" if sure else f"; if 0 is a class, correct this sample or give the head {width + 1} outputs"),
         )
     trained = call.context.labels_seen(labels, "train")
     if call.context.stage != "train" and trained and not trained[worst]:

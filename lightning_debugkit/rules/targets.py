@@ -169,7 +169,7 @@ def elementwise_loss_failed(call: Call) -> Finding | None:
         else:
             fix = f"give the target the shape {shape(scores)}, or change the head to match it"
         return _shape_finding(call, "this loss compares element by element", fix)
-    if scores.dtype != target.dtype and "type" in str(call.error).lower():
+    if scores.dtype != target.dtype and any(word in str(call.error).lower() for word in ("type", "bool")):
         return _target_dtype(call)
     return None
 

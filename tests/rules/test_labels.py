@@ -235,3 +235,17 @@ def test_hugging_face_classifier_with_batch_encoding():
     finding = run(torch.randint(30, (64, 13)), data()[1])
     assert finding.code == "index-out-of-range"
     assert "12" in finding.fix
+
+
+def test_an_adaptive_softmax():
+    def model():
+        return Model(lambda self, batch: self.net(*batch).loss, nn.AdaptiveLogSoftmaxWithLoss(8, 4, [2]))
+
+    finding = stopped(model(), loader(*with_label(4)))
+    assert (finding.code, finding.module, finding.samples) == ("label-out-of-range", "net", [41])
+    assert alarms(fit(model())) == []
+
+
+def test_one_label_too_high_among_few_is_not_surely_one_based():
+    finding = stopped(Model(), loader(torch.randn(4, 8), torch.tensor([1, 2, 3, 4])))
+    assert ("may be 1-based" in str(finding), "correct this sample" in finding.fix) == (True, True)

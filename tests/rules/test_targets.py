@@ -52,6 +52,7 @@ ERRORS = {
     "float ids": ("target-dtype", "long()", lambda z, y: CE(z, y.float()), lambda z, y: CE(z, y.float().long())),
     "int32 ids": ("target-dtype", "long()", lambda z, y: CE(z, y.int()), lambda z, y: CE(z, y.to(torch.uint8))),
     "integer binary": ("target-dtype", "float()", lambda z, y: LOGITS(z[:, 0], y % 2), None),
+    "boolean binary": ("target-dtype", "float()", lambda z, y: LOGITS(z[:, 0], y > 1), None),
     "0/255": (
         "target-range",
         "255",
@@ -132,6 +133,16 @@ WARNINGS = {
         lambda z, y: ((z[:, :1] - y) ** 2).mean(),
         lambda z, y: ((z[:, 0, None] - y) ** 2).mean() + (z[:, :1] - z[:, 1]).abs().mean(),
     ),
+    "hand-written product": (
+        "silent-broadcast",
+        lambda z, y: -(y * F.logsigmoid(z[:, :1])).mean(),
+        lambda z, y: -(y * F.logsigmoid(z[:, 0])[:, None]).mean() + (z[:, :1] * y).detach().mean(),
+    ),
+    "log_softmax over the batch": (
+        "wrong-activation",
+        lambda z, y: F.nll_loss(z.log_softmax(0), y),
+        lambda z, y: F.nll_loss((z @ z.T).log_softmax(0), y) + F.nll_loss(z.log_softmax(1)[:, :2], y % 2),
+    ),
     "softmax": ("wrong-activation", lambda z, y: CE(z.softmax(1), y), lambda z, y: CE(z.log_softmax(1), y)),
     "sigmoid": (
         "wrong-activation",
@@ -163,6 +174,14 @@ def test_warnings(name):
     assert (report.status, alarms(report)) == ("finished", [code])
     assert only(report, code).location.line == faulty.__code__.co_firstlineno
     assert alarms(fit(model(healthy))) == []
+
+
+def test_learned_frequencies_may_be_as_many_as_the_samples():
+    def step(self, batch):
+        time = batch[0][:, :1]
+        return self.net((time * self.scale.exp()).sin() + (time - self.scale.tanh())).mean()
+
+    assert alarms(fit(Model(step, scale=nn.Parameter(torch.randn(8))))) == []
 
 
 def test_softmax_on_the_validation_path_only():
