@@ -132,7 +132,7 @@ def test_resnet_last_batch_of_one():
 
 def test_resnet_channels_last_images():
     samples = [(image.permute(1, 2, 0), label) for image, label in pictures()]
-    diagnosis(resnet(), shuffled(samples), "step-failed", "self.net(images)", "net.conv1")
+    diagnosis(resnet(), shuffled(samples), "step-failed", "self.net(images)", "net.conv1", fix="movedim(-1, 1)")
 
 
 # Hugging Face

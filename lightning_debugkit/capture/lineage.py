@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_debugkit.capture.arrays import Arrays
 from lightning_debugkit.capture.inventory import Inventory
 from lightning_debugkit.capture.source import locate, running_objects, stack, user_line
 from lightning_debugkit.capture.trees import Leaves, Path
@@ -30,6 +31,7 @@ MOVES = JOINS | _words(
     "tensor_split unbind unfold pad constant_pad_nd"
 )
 _EDITS = _words("masked_fill where setitem clamp clip clamp_min clamp_max copy")
+_CONVERSIONS = _words("tensor as_tensor asarray")
 _SHAPED_LIKE = _words("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty")
 
 
@@ -67,17 +69,21 @@ class Lineage:
         self._inventory = inventory
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._count = 0
+        self._arrays = Arrays()
 
-    def add_batch(self, leaves: Leaves) -> None:
+    def add_batch(self, leaves: Leaves, arrays: Arrays) -> None:
+        self._arrays = arrays
         for path, tensor in leaves:
             if is_plain(tensor):
-                self._set(tensor, Node(root=path, fields=frozenset([path]), carried=frozenset([Carried(path)])))
+                self._set_root(tensor, path)
 
     def node(self, tensor: Tensor) -> Node:
         entry = self._nodes.get(id(tensor))
         if entry is not None and entry[0]() is tensor:
             return entry[1]
         held = self._inventory.held(tensor)
+        if held is None and (path := self._arrays.path_of_equal(tensor)) is not None:
+            return self._set_root(tensor, path)
         parameter = held is not None and held.kind == "parameter"
         node = self._set(tensor, Node(held=held, learned=parameter or tensor.requires_grad, weights=held is not None))
         if held and parameter and len(node.shape) > 1:
@@ -87,6 +93,9 @@ class Lineage:
     def record(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         outputs = [args[0]] if name == "setitem" else list(tensors_in(result))
         if not outputs or (name in CASTS and args and result is args[0]):
+            return
+        if name in _CONVERSIONS and args and (path := self._arrays.path_of(args[0])) is not None:
+            self._set_root(result, path)
             return
         inputs = list(tensors_in((args, tuple(kwargs.values()))))
         nodes = [self.node(tensor) for tensor in inputs]
@@ -105,6 +114,9 @@ class Lineage:
                 node.made_by = name, function, args, kwargs, None if output is result else position
             if nodes:
                 self._refine(node, nodes[0], name, args, position)
+
+    def _set_root(self, tensor: Tensor, path: Path) -> Node:
+        return self._set(tensor, Node(root=path, fields=frozenset([path]), carried=frozenset([Carried(path)])))
 
     def _set(self, tensor: Tensor, node: Node) -> Node:
         if is_plain(tensor):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_debugkit.capture.arrays import Arrays
 from lightning_debugkit.capture.inventory import Inventory, output_width
 from lightning_debugkit.capture.lineage import Lineage, Node
 from lightning_debugkit.capture.owners import Owners, sample_count
@@ -24,8 +25,8 @@ class Observation:
     def __init__(self, module: nn.Module, step: Step, batch: Any) -> None:
         self.inventory = Inventory(module)
         self.lineage = Lineage(self.inventory)
-        self.leaves = leaves(batch)
-        self.lineage.add_batch(self.leaves)
+        self.leaves, self.arrays = leaves(batch), Arrays(batch)
+        self.lineage.add_batch(self.leaves, self.arrays)
         self.owners = Owners(step.sources, self.leaves)
         self.stage = step.stage
         self.batch_size = sample_count(step.sources[0] if step.sources else Source((), None), self.leaves) or None

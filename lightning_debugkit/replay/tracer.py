@@ -93,7 +93,7 @@ class Tracer(compat.TorchDispatchMode):
         self.recording = recording
         self.observation = observation
         self.lineage = Lineage(observation.inventory)
-        self.lineage.add_batch(observation.leaves)
+        self.lineage.add_batch(observation.leaves, observation.arrays)
         self.masked = False
         """Whether a forward operation has masked a NaN or Inf away."""
         self._tested: tuple[Operand, Location | None] | None = None

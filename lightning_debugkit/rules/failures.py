@@ -126,20 +126,35 @@ def belongs_to_run(error: BaseException) -> bool:
 def step_failed(
     error: BaseException, location: Location | None, layer: str | None, op: str | None, operands: Sequence[str]
 ) -> Finding:
-    fix = ""
-    if found := re.search(r"shapes cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)", str(error)):
-        fix = (
-            f"this layer expects {found[2]} input features and got {found[1]}: change its in_features, or what feeds it"
-        )
     return STEP_FAILED.finding(
         first_line(error),
-        fix or ("" if op else "mend this line; the traceback shows the way to it"),
+        _shape_fix(str(error)) or ("" if op else "mend this line; the traceback shows the way to it"),
         location=location,
         module=layer,
         notes=[op and f"in {op}({', '.join(operands)})"],
         op=op,
         operands=list(operands),
     )
+
+
+def _shape_fix(text: str) -> str:
+    """The fix for an input that does not fit its layer, from the sizes in torch's message."""
+    if found := re.search(r"shapes cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)", text):
+        return (
+            f"this layer expects {found[2]} input features and got {found[1]}: change its in_features, or what feeds it"
+        )
+    if not (found := re.search(r"expected input\[([\d, ]+)\] to have (\d+) channels", text)):
+        return ""
+    (batch, got, *rest), wanted = map(int, found[1].split(",")), int(found[2])
+    if rest and rest[-1] == wanted:
+        return "the channels come last, and this layer needs them second: call .movedim(-1, 1) on its input"
+    if len(rest) == 2 and wanted == 3 and got in (1, 4):
+        kind = "grey" if got == 1 else "RGBA"
+        return f'these are {kind} images: load them with .convert("RGB"), or give this layer in_channels={got}'
+    change = "change its in_channels, or what feeds it"
+    if batch == wanted == 1:  # torch takes an input with one dimension too few for a single sample
+        change = f"if {got} is the batch size, add the channel dimension with .unsqueeze(1); otherwise {change}"
+    return f"this layer has in_channels={wanted} and got {got}: {change}"
 
 
 def not_reproduced(tried: str, problems: Sequence[str], *, on_device: bool) -> Finding:
