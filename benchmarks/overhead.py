@@ -7,9 +7,11 @@ so the variants that lie close together run several times. A second set of bare 
     python -m benchmarks.overhead [WORKLOAD...]
 """
 
+import ctypes
 import multiprocessing
 import multiprocessing.connection
 import os
+import platform
 import sys
 import tempfile
 import time
@@ -51,8 +53,17 @@ class HandWritten(pl.Callback):
                 raise ValueError(f"the gradient of {name} is not finite")
 
 
+def keep_freed_memory():
+    """Left alone, glibc hands memory back at every step in some processes and not in their twins, by luck of layout."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def run(workload, plan, variant, turns, position, results):
     workloads.silence()
+    keep_freed_memory()
     if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.manual_seed(0)
