@@ -1,19 +1,24 @@
 """Tuned loaders beside a grid search, torch's default and Lightning's rule of thumb.
 
-Throughput is steps a second once the setting has settled, the start of each epoch included. The grid's best setting and
-the tuned runs are measured in turn several times, and their medians are compared.
+Throughput is steps a second once the setting has settled, the start of each epoch included. Each run settles with the
+machine to itself. Then the runs take turns, suspended with their workers in between, so that a change in the machine's
+speed hits them all alike. That needs POSIX signals.
 
     python -m benchmarks.loaders [DATA...]
 """
 
 import io
+import multiprocessing
+import os
+import signal
 import sys
 import tempfile
 import time
-from statistics import median
+from contextlib import ExitStack
 
 import lightning.pytorch as pl
 import numpy as np
+import psutil
 import torch
 from lightning.fabric.utilities import suggested_max_num_workers
 from loguru import logger
@@ -26,7 +31,8 @@ from lightning_debugkit import DebugKit
 
 BATCH, GRID, TOO_MANY = 16, (0, 1, 2, 4, 8, 16, 32), 32
 EPOCHS = {"long": 100_000, "short": 16}
-SECONDS, REPEATS, SETTLE = 2.0, 3, 96
+TURNS, TURN_SECONDS, SETTLE = 24, 0.25, 160
+FORK = multiprocessing.get_context("fork")
 
 
 def jpeg():
@@ -55,72 +61,83 @@ class Data(Dataset):
         return self.features[index % 256], index % 10
 
 
-class Clock(pl.Callback):
-    """Lets the run settle, and then counts steps over whole epochs if they are short."""
+class Run(pl.Callback):
+    """An endless fit in a process group of its own, which is suspended once it has settled."""
 
-    def __init__(self, batches, settle):
-        self.every, self.settle, self.marks = batches if batches < 1000 else 1, settle, []
+    def __init__(self, stack, kind, batches, workers, *, persistent=False, tune=False):
+        self.settle = SETTLE if tune else max(4, min(3 * workers, batches))
+        self.step, self.started, self.settled = FORK.RawValue("q"), FORK.RawValue("d"), FORK.Event()
+        self.steps = self.seconds = 0
+        loader = DataLoader(Data(kind, batches), BATCH, num_workers=workers, persistent_workers=persistent and workers)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self.process = FORK.Process(target=self.fit, args=(loader, tune, folder))
+        self.process.start()
+        stack.callback(self.kill)
+        if not self.settled.wait(120):
+            raise SystemExit("a run did not settle")
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        self.settling = self.step.value - 1, time.monotonic() - self.started.value
+
+    def fit(self, loader, tune, folder):
+        os.setpgrp()
+        logger.add(self.on_message)
+        off = dict.fromkeys(("checks", "nonfinite", "replay", "environment"), False)
+        callbacks = [self, DebugKit(**off, workers={"tune": "apply"}, report_dir=folder)] if tune else [self]
+        trainer = pl.Trainer(callbacks=callbacks, max_epochs=-1, accelerator="cpu", **workloads.QUIET)
+        trainer.fit(workloads.Task(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))), loader)
 
     def on_message(self, message):
         """After a change, the batches of the old workers are used up and the new setting is on trial."""
         if "changed num_workers" in message or "went back" in message:
-            self.settle, self.marks = self.step + SETTLE, []
+            self.settle = self.step.value + SETTLE
 
     def on_train_batch_end(self, trainer, *_):
-        self.step = trainer.global_step
+        self.step.value = trainer.global_step
         if trainer.global_step == 1:
-            self.started = time.perf_counter()
-        if trainer.global_step >= self.settle and trainer.global_step % self.every == 0:
-            self.marks.append((trainer.global_step, time.perf_counter()))
-            trainer.should_stop = self.marks[-1][1] - self.marks[0][1] > SECONDS
+            self.started.value = time.monotonic()
+        if trainer.global_step == self.settle:
+            self.settled.set()
+
+    def take_turn(self):
+        step, started = self.step.value, time.monotonic()
+        os.killpg(self.process.pid, signal.SIGCONT)
+        time.sleep(TURN_SECONDS)
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        self.steps += self.step.value - step
+        self.seconds += time.monotonic() - started
+
+    def kill(self):
+        os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.join()
 
     @property
     def rate(self):
-        return (self.marks[-1][0] - self.marks[0][0]) / (self.marks[-1][1] - self.marks[0][1])
+        return self.steps / self.seconds
 
     @property
     def lost(self):
         """The seconds from the first step until the run had settled, beyond what its steady rate would have needed."""
-        return self.marks[0][1] - self.started - (self.marks[0][0] - 1) / self.rate
-
-
-def run(kind, batches, workers, *, persistent=False, tune=False):
-    loader = DataLoader(Data(kind, batches), BATCH, num_workers=workers, persistent_workers=persistent and workers > 0)
-    clock = Clock(batches, settle=SETTLE if tune else max(4, min(3 * workers, batches)))
-    sink = logger.add(clock.on_message)
-    with tempfile.TemporaryDirectory() as folder:
-        kit = DebugKit(
-            checks=False, nonfinite=False, replay=False, environment=False, workers={"tune": "apply"}, report_dir=folder
-        )
-        trainer = pl.Trainer(callbacks=[clock, kit] if tune else [clock], max_epochs=-1, devices=1, **workloads.QUIET)
-        trainer.fit(workloads.Task(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))), loader)
-        clock.setting = kit.report.loaders[0]["phases"][-1]["setting"] if tune else None
-    logger.remove(sink)
-    return clock
+        steps, seconds = self.settling
+        return max(0, seconds - steps / self.rate)
 
 
 def measure(kind, epochs):
-    batches = EPOCHS[epochs]
-    # With short epochs the grid has persistent workers, since nothing else comes close.
-    options = {"persistent": epochs == "short"}
-    grid = {workers: run(kind, batches, workers, **options).rate for workers in GRID}
-    best = max(grid, key=grid.get)
-    rounds = [
-        [run(kind, batches, best, **options), run(kind, batches, 0, tune=True), run(kind, batches, TOO_MANY, tune=True)]
-        for _ in range(REPEATS)
-    ]
-    reference = median(clocks[0].rate for clocks in rounds)
-    rule = run(kind, batches, suggested_max_num_workers(1)).rate
-    cells = [
+    with ExitStack() as stack:
+        data = stack, kind, EPOCHS[epochs]
+        # With short epochs the grid has persistent workers, since nothing else comes close.
+        grid = {workers: Run(*data, workers, persistent=epochs == "short") for workers in GRID}
+        rule = Run(*data, suggested_max_num_workers(1))
+        tuned = [Run(*data, workers, tune=True) for workers in (0, TOO_MANY)]
+        for run in [*grid.values(), rule, *tuned] * TURNS:
+            run.take_turn()
+        chosen = [len(psutil.Process(run.process.pid).children()) for run in tuned]
+    best, workers = max((run.rate, workers) for workers, run in grid.items())
+    return [
         f"{kind}, {epochs}",
-        f"{reference:.0f}/s at {best}",
-        f"{grid[0] / reference:.0%}",
-        f"{rule / reference:.0%}",
+        f"{best:.0f}/s at {workers}",
+        *(f"{run.rate / best:.0%}" for run in (grid[0], rule)),
+        *(f"{run.rate / best:.0%} at {count}, {run.lost:.1f} s" for run, count in zip(tuned, chosen, strict=True)),
     ]
-    for clocks in list(zip(*rounds, strict=True))[1:]:
-        share, lost = median(clock.rate for clock in clocks) / reference, median(clock.lost for clock in clocks)
-        cells.append(f"{share:.0%} at {clocks[-1].setting.partition(',')[0].partition('=')[2]}, {lost:.1f} s")
-    return cells
 
 
 if __name__ == "__main__":
