@@ -57,7 +57,7 @@ class Agent:
 
     def announce(self, state: Any) -> None:
         self.progress += 1
-        self.crumbs.set_state(self.worker, BUSY if state is None else state)
+        self.crumbs.set_state(self.worker, state)
 
     def _look(self, thread: int) -> None:
         """A thread and not a signal, so that it works on Windows, and cannot kill the worker."""

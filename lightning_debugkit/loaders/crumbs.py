@@ -25,7 +25,7 @@ class Crumbs:
 
     def set_state(self, worker: int, state: Any) -> None:
         """``state`` is a sample's index, or one of `IDLE` and `BUSY`. Any other key counts as `BUSY`."""
-        self._samples[worker] = state if isinstance(state, int | numbers.Integral) else BUSY
+        self._samples[worker] = state if type(state) is int or isinstance(state, numbers.Integral) else BUSY
 
     def state(self, worker: int) -> int:
         return int(self._samples[worker])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
@@ -37,9 +38,16 @@ class Parcel:
     habits: dict[str, Any] | None = None
     """What a worker's first batches show of sharding and of the dataset's own generators."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By position: the default, by name, takes several times as long on both sides of a worker's queue.
+        return Parcel, _FIELDS(self)
+
     def pin_memory(self) -> Parcel:
         self.batch = compat.pin(self.batch)
         return self
+
+
+_FIELDS = attrgetter(*(field.name for field in fields(Parcel)))
 
 
 class Fetcher:

@@ -79,7 +79,14 @@ def open_files_limit() -> int | None:
 
 def run_queue_seconds() -> float:
     """How long this thread has waited for a core so far. It is 0 where the system does not tell."""
-    words = _words(Path("/proc/thread-self/schedstat"))
+    try:  # twice for each batch of a worker, and so without a file object
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        try:
+            words = os.read(descriptor, 128).split()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return 0.0
     return int(words[1]) / 1e9 if len(words) > 1 else 0.0
 
 

@@ -157,7 +157,8 @@ def test_added_workers_that_fail_are_dropped(hook):
 
 def test_a_sample_that_kills_any_process_is_not_retried_here():
     train = DataLoader(Items(**SLOW, hook=lambda _, index: os._exit(3) if index == 150 else None), batch_size=4)
-    finding = failed(RuntimeError, Recording(), train)
+    # torch's error depends on whether the worker dies while an earlier batch of its own is being received.
+    finding = failed((RuntimeError, OSError, EOFError), Recording(), train)
     assert (finding.code, finding.samples) == ("worker-died", [150])
 
 
