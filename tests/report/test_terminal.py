@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import lightning
 import pyte
 import pytest
 
@@ -30,6 +31,8 @@ trainer(bar, DebugKit(nonfinite={"action": "skip"}), enable_progress_bar=True).f
 def test_the_bar_is_not_torn(bar):
     if bar == "RichProgressBar":
         pytest.importorskip("rich")
+        if lightning.__version__.startswith("2.4."):
+            pytest.skip("Lightning 2.4's own bar fails with a current rich")
     Path("train.py").write_text(SCRIPT)
     screen, (ours, theirs) = pyte.Screen(240, 80), pty.openpty()
     pty.tty.tcsetwinsize(theirs, (80, 240))

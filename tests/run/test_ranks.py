@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_debugkit import Report
 from tests.helpers import alarms, only, run_script
@@ -134,6 +135,7 @@ def test_a_rerun_gives_up_at_a_collective():
     assert (status != 0, report.worst.rank, "collective" in str(report.worst)) == (True, 1, True), output
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot shard on the CPU")
 def test_sharded_weights():
     status, output, report = launch("sharded")
     assert (status != 0, "nonfinite-input" in alarms(report), report.capsules) == (True, True, []), output
