@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -247,6 +248,7 @@ def test_what_the_replay_cannot_show_is_not_reproduced():
 
 @in_own_process
 def test_the_other_interpreter_is_given_up_on():
+    tempfile.tempdir = os.getcwd()  # a lock of its own: the replays of other tests would keep it waiting
     model = Model(only_on_device, in_replay=lambda: time.sleep(99))
     assert "timed out after 1 s" in str(failed(RuntimeError, model, kit=replay_only(timeout_seconds=1), **sim()))
 
