@@ -102,7 +102,7 @@ class Replayer:
                 case.steps[verdict.position or 0],
             )
         else:
-            tried = f"the last {len(case.steps)} batches were replayed on the CPU with {case.weights}"
+            tried = f"a replay of the last {len(case.steps)} batches was tried on the CPU, with {case.weights}"
             finding = session.trend.divergence() or failures.not_reproduced(tried, verdict.problems, on_device=True)
             step = None
         trainer, place = session.trainer, source.user_line(source.frames_of(shown))
