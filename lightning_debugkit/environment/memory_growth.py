@@ -19,7 +19,7 @@ from lightning_debugkit.codes import Code
 from lightning_debugkit.findings import Finding, Location, listed
 from lightning_debugkit.machine import megabytes
 from lightning_debugkit.run.events import Monitor
-from lightning_debugkit.run.graphs import reaches_parameter
+from lightning_debugkit.run.graphs import GraphNode, reaches_parameter
 from lightning_debugkit.run.inventory import is_users_container
 from lightning_debugkit.run.progress import Progress
 from lightning_debugkit.run.run import Run
@@ -195,7 +195,7 @@ def _has_models_graph(tensor: Tensor) -> bool:
 
 def _way_back(tensor: Tensor) -> _Graphs:
     """Follow the oldest operand of each node. That way grows each time that a sum is added to."""
-    node: Any = tensor.grad_fn
+    node: GraphNode = tensor.grad_fn
     length = 0
     while length < _MAX_NODES and (parents := [up for up, _ in node.next_functions if up and up.next_functions]):
         node = min(parents, key=compat.node_number)

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from lightning_debugkit import compat, source
 from lightning_debugkit.findings import Location
 from lightning_debugkit.probe.call import Call
-from lightning_debugkit.probe.lineage import GraphNode, graph_of, tensors_in
+from lightning_debugkit.probe.lineage import tensors_in
 from lightning_debugkit.probe.observation import Observation
 from lightning_debugkit.rerun.rerun import rerun
 from lightning_debugkit.rerun.target import RerunTarget
+from lightning_debugkit.run.graphs import GraphNode, nodes_behind
 from lightning_debugkit.run.steps import Step
 
 
@@ -87,7 +88,7 @@ class AutogradLog:
         operands = list(tensors_in([*call.args, *call.kwargs.values()]))
         if call.name in ("backward", "grad") and "retain_graph" in call.kwargs:
             if not (call.kwargs["retain_graph"] or call.kwargs.get("create_graph")):
-                nodes = graph_of(tensors_in(call.args[0]))
+                nodes = set(nodes_behind(tensors_in(call.args[0])))
                 self.backwards.append(Backward(call.location(), nodes, call.name == "grad"))
             return
         for saved in self._saved_in(operands):

@@ -14,9 +14,10 @@ from lightning_debugkit.errors.autograd_log import AutogradLog, operations
 from lightning_debugkit.errors.evidence import NOT_TRIED, finding_for
 from lightning_debugkit.errors.line import Cause, FailingLine, Operand
 from lightning_debugkit.findings import Finding, listed
-from lightning_debugkit.probe.lineage import GraphNode, graph_of, tensors_in
+from lightning_debugkit.probe.lineage import tensors_in
 from lightning_debugkit.probe.observation import Observation
 from lightning_debugkit.rerun.target import RerunTarget
+from lightning_debugkit.run.graphs import GraphNode, nodes_behind
 from lightning_debugkit.run.steps import Step
 from lightning_debugkit.trees import attributes, path_name
 
@@ -84,7 +85,7 @@ def _carried_by_loop(code: Code, line: FailingLine) -> Finding | None:
 
 def _feeds(value: object, graph: set[GraphNode]) -> bool:
     """Whether a value shares a part of a loss's graph, and is not made of that loss, as a running total is."""
-    own = operations(graph_of(tensors_in(value)))
+    own = operations(set(nodes_behind(tensors_in(value))))
     return bool(own & graph) and not own > graph
 
 
@@ -92,7 +93,7 @@ def _failed_graph(error: BaseException | None) -> set[GraphNode]:
     """The graph of the backward that has raised."""
     for frame, _ in source.frames_of(error) if error else ():
         if frame.f_code in _ROOTS:
-            return graph_of(tensors_in(frame.f_locals[_ROOTS[frame.f_code]]))
+            return set(nodes_behind(tensors_in(frame.f_locals[_ROOTS[frame.f_code]])))
     return set()
 
 
@@ -157,7 +158,8 @@ def _second_backward(log: AutogradLog, target: RerunTarget) -> Finding | None:
 
 def _old_graph(log: AutogradLog, observation: Observation) -> Finding | None:
     """A graph from before the step, which the module, a global or the batch has brought in."""
-    reached = graph_of(tensors_in(observation.loss)).union(_failed_graph(log.error), *(b.nodes for b in log.backwards))
+    reached = _failed_graph(log.error).union(nodes_behind(tensors_in(observation.loss)))
+    reached.update(*(backward.nodes for backward in log.backwards))
     old = {node for node in operations(reached) if node in log.carried or compat.node_number(node) < log.first_number}
     if use := next((use for use in log.uses if use.operand in old), None):
         held = log.carried.get(use.operand, "").partition("[")[0]

@@ -46,16 +46,13 @@ def follow_into_dataset(finding: Finding, step: Step, timeout: float) -> Finding
     """Add the origin to a finding of NaN or Inf in the batch. It runs the dataset's code, so the run must be ending."""
     field: BadField = finding.bad_field
     not_traced = "the sample was not traced by loading it again"
-    first = 0
-    for part in step.sources:
+    for part, suspects in samples.keys_by_part(step, finding.rows):
         if is_under(field.path, part.path) and part.indices and part.loader is not None and _loads_by_key(part.loader):
+            # The collate function may need the whole batch, and a random transform several tries.
+            tries = [suspects or part.indices, *[part.indices] * _TRIES]
             break
-        first += len(part.indices or ())
     else:
         return with_notes(finding, f"{not_traced}: this loader does not expose which samples are in a batch")
-    suspects = [key for row, key in enumerate(part.indices, first) if row in (finding.rows or ())]
-    # The collate function may need the whole batch, and a random transform several tries.
-    tries = [suspects or part.indices, *[part.indices] * _TRIES]
     try:
         with (
             with_function_modes(),

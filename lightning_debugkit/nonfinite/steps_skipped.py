@@ -13,8 +13,8 @@ from lightning_debugkit.findings import Finding
 from lightning_debugkit.nonfinite import inputs
 from lightning_debugkit.rerun.isolation import SavedBuffers
 from lightning_debugkit.run.run import Run
-from lightning_debugkit.run.steps import Step, sample_count
-from lightning_debugkit.trees import leaves
+from lightning_debugkit.run.samples import keys_by_part
+from lightning_debugkit.run.steps import Step
 
 STEPS_SKIPPED = Code(
     "steps-skipped",
@@ -114,12 +114,9 @@ class SkippedSteps:
     def _list_samples(self, step: Step, finding: Finding) -> list[object]:
         """Put the finding's rows into bad_samples.csv. Returns their keys."""
         found = []
-        first = 0
-        for part in step.sources:
-            keys = [key for row, key in enumerate(part.indices or (), first) if row in (finding.rows or ())]
+        for part, keys in keys_by_part(step, finding.rows):
             if loader := self._run.loaders.find(part.loader):
                 for key in keys:
                     self._run.reporter.bad_samples.add(loader.name, loader.loader.dataset, key, finding)
             found += keys
-            first += sample_count(part, leaves(step.batch))
         return found

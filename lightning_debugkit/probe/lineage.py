@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,9 +16,6 @@ from lightning_debugkit.probe.arrays import Arrays
 from lightning_debugkit.run.inventory import Held, Inventory
 from lightning_debugkit.source import locate, running_objects, stack, user_line
 from lightning_debugkit.trees import SCALARS, KeyPath, Leaves, size_in_bytes
-
-GraphNode = Any
-"""An autograd node. Those of custom functions share no class with torch's own."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -109,17 +106,6 @@ def tensors_in(values: object) -> Iterator[Tensor]:
         for value in values:
             if isinstance(value, Tensor | list | tuple):
                 yield from tensors_in(value)
-
-
-def graph_of(tensors: Iterable[Tensor]) -> set[GraphNode]:
-    """The autograd nodes behind some tensors."""
-    pending = [tensor.grad_fn for tensor in tensors]
-    nodes = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return nodes
 
 
 class Lineage:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_debugkit.probe.arrays import Arrays
-from lightning_debugkit.probe.lineage import Carried, Lineage, Node, graph_of, tensors_in
+from lightning_debugkit.probe.lineage import Carried, Lineage, Node, tensors_in
 from lightning_debugkit.probe.sample_map import SampleMap
+from lightning_debugkit.run.graphs import nodes_behind
 from lightning_debugkit.run.inventory import Inventory
 from lightning_debugkit.run.steps import BatchPart, Step, sample_count
 from lightning_debugkit.trees import leaves
@@ -79,7 +80,7 @@ class Observation:
 
     def reaches_loss(self, result: Tensor) -> bool:
         """Whether the step's loss has a gradient through this tensor."""
-        return result.grad_fn in graph_of(tensors_in(self.loss))
+        return result.grad_fn in nodes_behind(tensors_in(self.loss))
 
     def forget(self, tensor: Tensor) -> None:
         for table in (self.lineage.nodes, *self.weak_tables):

@@ -72,15 +72,28 @@ def other_keys(dataset: object, key: object, count: int) -> list[int]:
     return list(islice((other for other in others if innermost(dataset, other)[0] is part), count))
 
 
+def keys_by_part(step: Step, rows: Sequence[int] | None) -> Iterator[tuple[BatchPart, list[Any]]]:
+    """Each loader's part of a batch with the keys of its samples in these rows, if it has one row for each sample."""
+    for part, count, own in _rows_by_part(step, rows or ()):
+        yield part, [part.indices[row] for row in own] if part.indices and len(part.indices) == count else []
+
+
+def _rows_by_part(step: Step, rows: Sequence[int]) -> Iterator[tuple[BatchPart, int, list[int]]]:
+    """Each part with its number of rows, and those of these that lie in it. A finding counts rows through all parts."""
+    tensors = step.leaves or leaves(step.batch)
+    first = 0
+    for part in step.sources:
+        count = row_count(part, tensors)
+        yield part, count, [row - first for row in rows if first <= row < first + count]
+        first += count
+
+
 def attach_samples(finding: Finding, step: Step) -> None:
     """Turn a finding's ``rows`` into dataset indices, or list the whole batch."""
     alone = finding.severity is Severity.ERROR and [len(source.indices or ()) for source in step.sources] == [1]
     rows = finding.rows or ([0] if alone else [])
     found: list[tuple[BatchPart, Any]] = []
-    first = 0
-    for source in step.sources:
-        count = row_count(source, step.leaves)
-        mine = [row - first for row in rows if first <= row < first + count]
+    for source, count, mine in _rows_by_part(step, rows):
         if source.indices is not None and mine:
             # A warning leaves the run going, and reading samples again could disturb it.
             if not source.stacked and finding.severity is Severity.ERROR:
@@ -88,7 +101,6 @@ def attach_samples(finding: Finding, step: Step) -> None:
             elif count != len(source.indices):
                 mine = []
             found += [(source, source.indices[row]) for row in mine]
-        first += count
     batch = [key for source in step.sources for key in source.indices or ()]
     if found and all(isinstance(index, numbers.Integral) for _, index in found):
         samples = [(getattr(source.loader, "dataset", None), index) for source, index in found]
