@@ -200,13 +200,16 @@ class ScheduleMonitor(LearningMonitor):
             self._batches_in_epoch = limits.batches
             self._batch_size = getattr(loader_of(step), "batch_size", None) or 0
             self._schedules = [_Schedule(item) for item in self.run.schedules() if self._can_follow(item)]
+            if self._schedules and limits.accumulation_varies:
+                why = "the accumulation changes during the run, so its number of steps is not known"
+                self.reporter.not_checked("the length of a learning-rate schedule", why)
         epochs_done = step.epoch - self._first_epoch
         if epochs_done and self._batches_in_epoch == math.inf:
             self._batches_in_epoch = step.number
         self._epochs_begun = epochs_done + 1
         plan = self._plan(limits.epochs)
         for item in list(self._schedules):
-            self.checked("their lengths and intervals, against the run's")
+            self.checked("their rates and intervals, against the run's length")
             item.read(new_epoch=not step.batch_idx)
             if item.interval is None:
                 item.measure_interval(step.number / limits.accumulation, epochs_done)
@@ -246,9 +249,7 @@ class ScheduleMonitor(LearningMonitor):
 
     def _plan(self, epochs: float) -> _Plan:
         limits = self.run.limits()
-        steps_in_epoch = self._batches_in_epoch
-        if any(type(callback).__name__ == "GradientAccumulationScheduler" for callback in self.run.callbacks):
-            steps_in_epoch = math.inf  # it differs from epoch to epoch
+        steps_in_epoch = math.inf if limits.accumulation_varies else self._batches_in_epoch
         if 0 < steps_in_epoch < math.inf:
             steps_in_epoch = math.ceil(steps_in_epoch / limits.accumulation)
             epochs = min(epochs, limits.steps / steps_in_epoch)

@@ -54,6 +54,8 @@ class Limits(NamedTuple):
     """The batches of one optimizer step."""
     whole_epochs: bool
     """Whether an epoch takes all of the loader's batches."""
+    accumulation_varies: bool = False
+    """Whether it differs from epoch to epoch, so that the number of optimizer steps is not known."""
 
     @property
     def shortened(self) -> bool:

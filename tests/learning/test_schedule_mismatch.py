@@ -31,3 +31,4 @@ def test_the_first_epochs_accumulation_is_not_taken_for_that_of_the_run():
         module, shuffled(*blobs(128), batch_size=4)
     )
     assert alarms(kit.report) == []
+    assert "the length of a learning-rate schedule" in kit.report.not_checked

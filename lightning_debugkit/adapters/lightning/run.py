@@ -63,6 +63,9 @@ class LightningRun(BaseRun):
         self.depth = 0
         """How many calls of the Trainer's loops are under way."""
         self._listed = lead in self.callbacks
+        self._accumulation_varies = any(
+            "GradientAccumulationScheduler" in lightning.class_names(callback) for callback in self.callbacks
+        )
 
     def position(self) -> Position:
         trainer = self._trainer
@@ -74,7 +77,8 @@ class LightningRun(BaseRun):
         trainer = self._trainer
         epochs, steps = (n if n is not None and n >= 0 else math.inf for n in (trainer.max_epochs, trainer.max_steps))
         whole = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1
-        return Limits(epochs, steps, trainer.num_training_batches, trainer.accumulate_grad_batches, whole)
+        batches = trainer.num_training_batches
+        return Limits(epochs, steps, batches, trainer.accumulate_grad_batches, whole, self._accumulation_varies)
 
     def hooks(self) -> Hooks:
         owners = self.module, self.datamodule
