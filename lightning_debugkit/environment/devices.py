@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 
 import torch
 
@@ -57,17 +58,25 @@ class DeviceMonitor(Monitor):
 
 def device_findings(*, on_cpu: bool) -> list[Finding]:
     value = os.environ.get(_VARIABLE)
-    check = _set_too_late if torch.cuda.is_initialized() else _hides_all
-    found = [] if value is None else [check(value)]
+    found = [_set_too_late(value) if torch.cuda.is_initialized() else _hides_all(value or "")]
     if on_cpu and value not in _HIDE_ALL and installation.gpu_count() and not torch.version.hip:
         found.append(_unusable_gpu())
     return [finding for finding in found if finding]
 
 
-def _set_too_late(value: str) -> Finding | None:
+@cache
+def _first_value_under_cuda() -> str | None:
+    """The variable as the first run with a started CUDA has found it."""
+    return os.environ.get(_VARIABLE)
+
+
+def _set_too_late(value: str | None) -> Finding | None:
     """CUDA may see fewer devices than the variable names, as of several MIG instances, but never more."""
+    has_changed = value != _first_value_under_cuda()
+    if value is None:
+        return None
     named = 0 if value in _HIDE_ALL else len(value.split(","))
-    if torch._C._cuda_getDeviceCount() <= named:
+    if not has_changed and torch._C._cuda_getDeviceCount() <= named:
         return None
     return VISIBLE_DEVICES_IGNORED.finding(f"{_VARIABLE}={value} was set after CUDA started, and has no effect")
 

@@ -12,6 +12,7 @@ from lightning_debugkit.codes import Code
 from lightning_debugkit.errors.evidence import finding_for
 from lightning_debugkit.errors.line import Cause, FailingLine
 from lightning_debugkit.findings import Finding
+from lightning_debugkit.probe.lineage import Node
 
 DISTRIBUTION_PARAMETER = Code(
     "distribution-parameter",
@@ -62,8 +63,9 @@ def explain(line: FailingLine) -> Finding | None:
         message += f", and has the value {value:.6g}"
 
     observation = line.trail and line.trail.observation
-    finding = finding_for(DISTRIBUTION_PARAMETER, line, Cause(fix))
-    finding.evidence["underflow"] = value == 0 and fix == _POSITIVE
-    layer = observation.lineage.node(tensor).layer if observation else None
+    origin = observation.lineage.node(tensor) if observation else Node()
+    underflow = value == 0 and fix == _POSITIVE
+    finding = finding_for(DISTRIBUTION_PARAMETER, line, Cause(fix, location=origin.location if underflow else None))
+    finding.evidence["underflow"] = underflow
     rows = observation.rows(tensor, bad) if observation else None
-    return replace(finding, message=message, module=layer or finding.module, rows=rows)
+    return replace(finding, message=message, module=origin.layer or finding.module, rows=rows)

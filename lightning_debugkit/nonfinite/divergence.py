@@ -103,6 +103,8 @@ class Trend:
         fix = f"lower the learning rate{estimate}, add warm-up, normalise the inputs, or {CLIP}"
         losses = [reading.loss for reading in recent[-6:]]
         notes = ["loss in the last steps: " + " -> ".join(f"{value:.3g}" for value in losses)] if losses else []
+        if recent and 0 < 3 * self.first[0].lr <= recent[-1].lr:
+            notes.append(f"the learning rate has risen from {self.first[0].lr:.3g} to {recent[-1].lr:.3g}")
         last_good_step = None
         if loss >= _GROWTH and losses[-1] < -_GROWTH and all(a > b for a, b in pairwise(losses[-3:])):
             message = f"the loss has no lower bound: it fell to {losses[-1]:.3g} before the overflow"

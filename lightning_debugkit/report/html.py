@@ -58,6 +58,7 @@ def render(report: Report) -> str:
         x=plots.step_axis(report),
         charts=plots.curves(report),
         layer_columns=plots.layer_columns(report),
+        findings_on=plots.findings_on,
     )
 
 

@@ -123,3 +123,14 @@ def layer_columns(report: Report) -> list[tuple[list[Points], Axis]]:
         positive = [value for points in rows for _, value in points if value > 0]
         columns.append((rows, Axis(positive or [1], may_be_log=True)))
     return columns
+
+
+def findings_on(report: Report, row: str) -> list[tuple[int, Finding]]:
+    """The numbered findings that name a layer of this row of the layer table, or one of its weights."""
+    found = []
+    for number, item in enumerate(report.findings, 1):
+        weights = [*(item.tensors or ()), *item.evidence.get("parameters", ())]
+        layers = {item.module, *(name.rpartition(".")[0] or name for name in map(str, weights))}
+        if layers.intersection(row.split(" to ")):
+            found.append((number, item))
+    return found

@@ -57,9 +57,15 @@ def test_a_visible_device_that_does_not_exist(gpus, monkeypatch, value, hides):
     assert ("visible-devices-ignored" in alarms(fit(Model()))) == hides
 
 
-@pytest.mark.parametrize(("value", "seen", "late"), [("1", 2, True), ("1", 1, False), ("MIG-a,MIG-b", 1, False)])
-def test_a_variable_that_was_set_after_cuda_started(gpus, monkeypatch, value, seen, late):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+@pytest.mark.parametrize(
+    ("earlier", "value", "seen", "late"),
+    [("1", "1", 2, True), ("1", "1", 1, False), ("0", "1", 1, True), ("MIG-a,MIG-b", "MIG-a,MIG-b", 1, False)],
+)
+def test_a_variable_that_was_set_after_cuda_started(gpus, monkeypatch, earlier, value, seen, late):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: seen, raising=False)
-    assert ["after CUDA started" in item.message for item in devices.device_findings(on_cpu=False)] == [True] * late
+    devices._first_value_under_cuda.cache_clear()
+    for setting in (earlier, value):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+        found = devices.device_findings(on_cpu=False)
+    assert ["after CUDA started" in item.message for item in found] == [True] * late

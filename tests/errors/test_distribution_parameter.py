@@ -44,7 +44,7 @@ NORMAL = "Normal(out[:, 0], scale).log_prob(y)"
 def test_an_exp_that_underflows_for_one_outlier():
     script = likelihood(NORMAL, "scale = torch.exp(out[:, 1] - x[:, 0].abs() / 10)", "X[41, 0] = 9999")
     finding = script.fails("distribution-parameter", ValueError)
-    assert "from `torch.exp(" in str(finding)
+    assert script.line.startswith("scale = torch.exp(")
     assert finding.samples == [41]
     assert finding.message.endswith("has the value 0")
     assert "a huge input" in finding.fix

@@ -48,6 +48,7 @@ def test_a_checkpoint_from_after_the_loss_took_off_is_not_offered():
     finding = diverge(rises_late(), every_n_train_steps=1)
     assert "Start again, or from a checkpoint of before that step" in str(finding)
     assert "at learning rate 10:" in finding.message
+    assert "the learning rate has risen from 0.1 to 10" in finding.notes
     assert not list(Path().rglob("last-good.ckpt"))
 
 

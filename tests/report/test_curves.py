@@ -99,3 +99,10 @@ def test_each_spike_is_marked_and_the_page_rounds_its_numbers():
     assert page.count('<line class="mark warning"') == 2
     assert "<code>25123457</code>" in page
     assert "<code>[0.1123]</code>" in page
+
+
+def test_the_table_of_layers_shows_the_findings_that_name_them():
+    page = fit(Model(optimizer=lambda weights: torch.optim.SGD(list(weights)[2:], 0.05)), max_epochs=2).to_html()
+    rows = {row.partition("<")[0]: row for row in page.split("<tr><td><code>")}
+    assert "not-optimized" in rows["net.0"].partition("</td>")[0]
+    assert "not-optimized" not in rows["net.3"].partition("</td>")[0]
