@@ -45,14 +45,29 @@ def error_index_page() -> str:
     return "\n\n".join(["# From the error text to the cause", _GENERATED, lead, table]) + "\n"
 
 
+PATCH_SECTIONS = {
+    "In a training run": "",
+    "With some options, devices or loaders": "with|if you|ranks|skipped|DEBUGKIT=1|Iterable",
+    "In a loop under `watch`": "^`watch`",
+    "After a failure": "rerun|replay|failure$|lost",
+    "Under `check`": "check",
+}
+"""A patch stands in the last section whose pattern its ``during`` matches."""
+
+
+def patch_section(patch: patches.Patch) -> str:
+    return next(title for title, pattern in reversed(PATCH_SECTIONS.items()) if re.search(pattern, patch.during))
+
+
 def patch_table() -> str:
     for module in pkgutil.walk_packages(lightning_debugkit.__path__, "lightning_debugkit."):
         import_module(module.name)  # a patch may be declared where it is installed
-    rows = [
-        f"| {patch.owner}: {', '.join(f'`{name}`' for name in patch.names.split())} | {patch.during} | {patch.reason} |"
-        for patch in sorted(patches.TABLE, key=lambda patch: (patch.during, patch.owner, patch.names))
-    ]
-    return "\n".join(["| Patched | During | Why |", "|---|---|---|", *rows])
+    sections: dict[str, list[str]] = {title: [] for title in PATCH_SECTIONS}
+    for patch in sorted(patches.TABLE, key=lambda patch: (patch.during, patch.owner, patch.names)):
+        names = ", ".join(f"`{name}`" for name in patch.names.split())
+        sections[patch_section(patch)].append(f"| {patch.owner}: {names} | {patch.during} | {patch.reason} |")
+    head = ["| Patched | During | Why |", "|---|---|---|"]
+    return "\n\n".join("\n".join([f"## {title}\n", *head, *rows]) for title, rows in sections.items())
 
 
 def write_pages(docs: Path) -> None:

@@ -87,12 +87,6 @@ CALLBACK_LIST = Patch(
     "one call, under `DEBUGKIT=1`",
     "Takes DebugKit out of your list again: Lightning appends the callbacks of an entry point to it.",
 )
-CALLBACK_BASES = Patch(
-    "DebugKit's callbacks",
-    "__bases__",
-    "the process",
-    "Adds the `Callback` of a Lightning package that is imported later. Importing both would redirect their logs.",
-)
 TEARDOWN = Patch(
     "Trainer",
     "_teardown",

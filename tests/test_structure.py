@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, Metric
 
 import lightning_debugkit
-from docs.pages import patch_table
+from docs.pages import patch_section, patch_table
 from lightning_debugkit import Code, DebugKit, Finding, patches, watch
 from lightning_debugkit.loaders.events import LoaderMonitor
 from lightning_debugkit.method_patch import MethodPatch
@@ -128,6 +128,27 @@ def test_all_that_differs_within_a_probed_step_is_in_the_table(plain):
     assert {"__iter__", "backward" if plain else "_after_closure"} <= ours
     assert ours <= {name for patch in patches.TABLE for name in patch.names.split()}
     assert not any(isinstance(item, MethodPatch) for item in attributes().values())
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_healthy_run_installs_at_most_15_patches(plain, monkeypatch):
+    def existing(patch, *arguments):
+        installed.add(patch)
+        return original(patch, *arguments)
+
+    installed, original = set(), patches.Patch.existing
+    monkeypatch.setattr(patches.Patch, "existing", existing)
+    model = Model(mean=MeanMetric())
+    if plain:
+        with watch(model.net, optimizer := model.configure_optimizers()):
+            for batch in loader():
+                optimizer.zero_grad()
+                cross_entropy_step(model, batch).backward()
+                optimizer.step()
+    else:
+        trainer(DebugKit()).fit(model, loader(), loader())
+    assert 8 <= len(installed) <= 15
+    assert set(map(patch_section, installed)) <= {"In a training run", "In a loop under `watch`"}
 
 
 def test_a_monitor_overrides_only_events_that_exist():

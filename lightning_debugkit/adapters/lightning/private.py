@@ -47,7 +47,7 @@ else:
 
 
 def adopt_packages() -> None:
-    """Take in the other package, if it has been imported since."""
+    """Take in the other package, if it has been imported since. Its ``Callback`` becomes a base of ours."""
     for package in filter(None, map(sys.modules.get, _NAMES)):
         if package not in PACKAGES and hasattr(package, "Trainer"):
             PACKAGES.append(package)
