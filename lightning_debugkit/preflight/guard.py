@@ -176,6 +176,9 @@ class FileGuard:
             if self.on and getattr(link, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY:
                 self._refused["writing to an open SQLite database"] = None
                 return True
+            if self.on and "bad file descriptor" in text_of(link).lower():
+                self._refused["writing to an open file that is too large to copy"] = None
+                return True
             from_python = isinstance(link, OSError) and link.filename is not None
             if self.scratch.places and not from_python and "no such file" in text_of(link).lower():
                 return True

@@ -29,6 +29,8 @@ class OpenFiles:
     def __init__(self) -> None:
         self.mapped: set[str] = set()
         self._switches: dict[object, Callable[[bool], None]] = {}
+        self._switched: set[int] = set()
+        """The descriptors of the streams that have a switch."""
 
     def protect(self, on: bool) -> None:
         for switch in self._switches.values():
@@ -38,8 +40,11 @@ class OpenFiles:
         paths = {descriptor: path for descriptor, path in _writable_files().items() if not is_free(path)}
         for stream in _instances(io.FileIO) if paths else ():
             if not stream.closed and stream.writable() and stream.fileno() in paths and stream not in self._switches:
-                self._switches[stream] = _stream_switch(stream, paths[stream.fileno()], scratch)
-        for connection in _instances(sqlite3.Connection) if paths else ():
+                real = os.dup(stream.fileno())
+                self._switches[stream] = _stream_switch(stream, real, paths[stream.fileno()], scratch)
+                self._switched |= {stream.fileno(), real}
+        connections = _instances(sqlite3.Connection) if paths else []
+        for connection in connections:
             self._switches[connection] = partial(_make_read_only, connection)
         for row in _shared_maps():
             path = row.split(maxsplit=5)[-1]
@@ -47,6 +52,10 @@ class OpenFiles:
             if path in paths.values() or (os.path.isfile(path) and not path.startswith("/dev/") and not is_free(path)):
                 self._switches[row] = partial(_map_again, row, os.open(path, os.O_RDWR))
                 self.mapped.add(path)
+        for descriptor, path in paths.items() if sys.platform == "linux" else ():
+            has_switch = descriptor in self._switched or path in self.mapped
+            if not has_switch and not (connections and _may_be_sqlite(descriptor, path)):
+                _point_at_copy(descriptor, path, scratch)
         self.protect(True)
 
 
@@ -76,19 +85,40 @@ def _writable_files() -> dict[int, str]:
     return {file.fd: file.path for file in files if file.path not in terminal}
 
 
-def _stream_switch(raw: io.FileIO, path: str, scratch: ScratchFiles) -> Callable[[bool], None]:
-    """A switch that points the descriptor at a copy."""
+def _open_copy(path: str, flags: int, scratch: ScratchFiles) -> int:
+    """A file that is too large to copy can only be read."""
+    try:
+        return os.open(scratch.for_writing(path, flags), flags)
+    except Refused:
+        return os.open(path, os.O_RDONLY)
+
+
+def _point_at_copy(descriptor: int, path: str, scratch: ScratchFiles) -> None:
+    """For a descriptor of compiled code, such as HDF5's. It is for good: what that code has cached fits the copy."""
+    import fcntl
+
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR | os.O_APPEND)
+    copy = _open_copy(path, flags, scratch)
+    os.lseek(copy, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(copy, descriptor, inheritable=False)
+    os.close(copy)
+
+
+def _may_be_sqlite(descriptor: int, path: str) -> bool:
+    with suppress(OSError):  # it cannot be read
+        return path.endswith(("-wal", "-shm", "-journal")) or os.pread(descriptor, 6, 0) in (b"SQLite", b"")
+    return False
+
+
+def _stream_switch(raw: io.FileIO, real: int, path: str, scratch: ScratchFiles) -> Callable[[bool], None]:
+    """A switch that points the descriptor at a copy, and back at ``real``."""
     buffers = [item for item in gc.get_referrers(raw) if type(item) in _STREAMS]
     layers = [item for item in gc.get_referrers(*buffers) if type(item) in _STREAMS] + buffers
     _flush(layers)
     flags = os.O_RDWR if raw.readable() else os.O_WRONLY
     if "a" in raw.mode:
         flags |= os.O_APPEND
-    try:
-        copy = os.open(scratch.for_writing(path, flags), flags)
-    except Refused:
-        copy = os.open(path, os.O_RDONLY)
-    real = os.dup(raw.fileno())
+    copy = _open_copy(path, flags, scratch)
 
     def switch(on: bool) -> None:
         if raw.closed:  # its descriptor may be another file's by now

@@ -36,7 +36,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 from lightning_debugkit import DebugKit, check
-from lightning_debugkit.preflight import summary
+from lightning_debugkit.preflight import scratch, summary
 from lightning_debugkit.preflight.guard import GUARD
 from tests.helpers import Model, alarms, cross_entropy_step, loader, only, trainer
 from tests.learning.parts import model
@@ -249,6 +249,22 @@ def test_a_log_file_that_opens_during_a_step():
         return cross_entropy_step(module, batch)
 
     assert summary.is_complete(checked(Model(step)))
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_file_that_compiled_code_has_opened_before(is_large, monkeypatch):
+    def step(module, batch):
+        os.pwrite(descriptor, b"new", 0)
+        assert os.pread(descriptor, 8, 0) == b"new" + OLD[3:8].encode()
+        return cross_entropy_step(module, batch)
+
+    make_files()
+    monkeypatch.setattr(scratch, "_LARGEST_COPY", 0 if is_large else 100)
+    descriptor = os.open("old", os.O_RDWR)
+    report = checked(Model(step))
+    os.close(descriptor)
+    assert alarms(report) == []
+    assert ("too large to copy" if is_large else "writing old") in report.not_checked["changes to files"]
 
 
 def test_what_was_held_back_is_listed():
