@@ -25,7 +25,7 @@ def _own_temporary_folder(tmp_path_factory):
     os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("tmp"))
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _quick_collections():
     """What has been imported so far is left out of each collection, and of each search for an optimizer."""
     gc.collect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from lightning_debugkit import severity
 from lightning_debugkit.codes import Code
 from lightning_debugkit.findings import Finding
+from lightning_debugkit.labels.regression_on_labels import REGRESSION_LOSSES
 from lightning_debugkit.labels.swapped import swapped_arguments
 from lightning_debugkit.probe.call import Call
 from lightning_debugkit.probe.registry import rule
 from lightning_debugkit.run.inventory import output_width
+from lightning_debugkit.run.sketches import thinned
 
 WRONG_ACTIVATION = Code(
     "wrong-activation",
@@ -22,7 +25,7 @@ WRONG_ACTIVATION = Code(
     "in any stage. Also a log_softmax over another dimension than the classes, and a softmax or sigmoid applied twice "
     "on the way to the training loss, as with a Dice loss that applies its own. Probabilities into NLL are a note "
     "where that is one term among others, as in a symmetric cross entropy, until the loss fails to fall. So is a "
-    "relu on the logits.",
+    "relu on the logits. Also a sigmoid, tanh or relu before a regression loss whose targets it cannot reach.",
     matters="Nothing fails. The gradients are squashed or unbounded, and the model trains badly.",
     example="F.cross_entropy(logits.softmax(1), y)",
     fix="give cross entropy and BCE-with-logits raw logits, and NLL log-probabilities",
@@ -35,6 +38,29 @@ ONE_CLASS_SOFTMAX = Code(
     example="F.cross_entropy(nn.Linear(8, 1)(x), y.float()[:, None])",
     fix="use BCEWithLogitsLoss for one output, or give the head two",
 )
+
+
+_REACH = {"sigmoid": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
+
+
+@rule(*REGRESSION_LOSSES)
+def output_can_reach_the_targets(call: Call) -> Finding | None:
+    op = call.origin(call["input"]).op
+    target = call["target"]
+    if op not in _REACH or target.numel() < 8 or call.get("reduction") == "none" or not call.context.is_data(target):
+        return None
+    low, high = _REACH[op]
+    values = thinned(target, 4096).float()
+    margin = 0.4 * values.std().clamp(min=0.1)  # targets with added noise overshoot a little
+    share = ((values < low - margin) | (values > high + margin)).float().mean().item()
+    if share < 0.1:
+        return None
+    message = (
+        f"{call.name} got the output of a {op}, which stays within {low}..{high}, but {share:.0%} of the targets are "
+        f"well outside that: they span {values.min():.3g}..{values.max():.3g}"
+    )
+    finding = _finding(call, message, f"remove the {op} after the last layer, or scale the targets into its range")
+    return finding if share >= 0.4 else severity.suspect(finding)
 
 
 @rule("cross_entropy", "binary_cross_entropy_with_logits")
@@ -140,7 +166,7 @@ def _cannot_be_log_probabilities(scores: Tensor) -> bool:
 
 def _finding(call: Call, message: str, fix: str) -> Finding:
     origin = call.origin(call["input"])
-    applied = origin.op in ("softmax", "sigmoid", "relu") and origin.location
+    applied = origin.op in ("softmax", *_REACH) and origin.location
     return call.finding(
         WRONG_ACTIVATION,
         message,

@@ -15,7 +15,9 @@ from lightning_debugkit.probe.call import Call
 _COMPARISONS = ("sub", "gather", "getitem")
 _RELUS = ("relu", "relu6")
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "matmul", "add", "layer_norm", "gelu", "silu", "tanh", "sigmoid")
-OPERATIONS = (*LOSSES, *_COMPARISONS, *_RELUS, *_LAYERS)
+OPERATIONS = (*LOSSES, *_COMPARISONS, *_RELUS, *_LAYERS, "dropout")
+_LONG_TAIL = 25
+"""Targets have a long tail if one of them is 5 standard deviations from the mean."""
 
 
 class Term(NamedTuple):
@@ -29,6 +31,8 @@ class Term(NamedTuple):
     classes: int | None = None
     rows: int = 0
     """The targets behind an estimate."""
+    farthest: float = 0
+    """The largest squared distance of one of them from their mean."""
     mean: Term | None = None
     """For a sum over the labels, the term that it is once the step has divided it by their number."""
 
@@ -44,6 +48,10 @@ class FollowedStep:
     """The first layer from which on all samples give the same output."""
     dead: tuple[float, str] | None = None
     """The largest share of dead units in a ReLU, and the layer before that."""
+    ends_in_relu: str | None = None
+    """The last layer, if its output goes through a ReLU into a loss."""
+    drops_all: bool = False
+    """Whether a dropout has a probability of 1."""
     _from_torch: list[Term] = field(default_factory=list)
     _by_hand: Term | None = None
 
@@ -82,6 +90,10 @@ class FollowedStep:
         if call.name in LOSSES:
             if call.result.requires_grad and len(self._from_torch) < 8 and is_target(call, call[1]):
                 self._from_torch.append(_torch_loss(call))
+                if (origin := call.origin(call[0])).op in _RELUS:
+                    self.ends_in_relu = origin.layer
+        elif call.name == "dropout":
+            self.drops_all |= call.get("p") == 1 and bool(call.get("training"))
         elif call.name in _COMPARISONS:
             self._by_hand = _loss_by_hand(call) or self._by_hand
         elif self.measures_layers:
@@ -122,7 +134,7 @@ def _torch_loss(call: Call) -> Term:
     if call.name in BINARY_LOSSES and 0.1 < (share := target.float().mean().item()) < 0.9:
         return term._replace(chance=-share * math.log(share) - (1 - share) * math.log(1 - share), rows=len(target))
     if call.name == "mse_loss" and scores.shape == target.shape:
-        return term._replace(chance=_variance(target), rows=len(target))
+        return _with_variance(term, target)
     return term
 
 
@@ -137,15 +149,19 @@ def _loss_by_hand(call: Call) -> Term | None:
     if not is_target(call, target):
         return None
     if call.name == "sub" and first.shape == tensors[-1].shape:
-        return Term("mse_loss", call.location(), result.square().mean().item(), _variance(target), rows=len(result))
+        return _with_variance(Term("mse_loss", call.location(), result.square().mean().item()), target)
     if call.name != "sub" and call.origin(first).op == "log_softmax":
         classes = first.shape[-1]
         return Term("cross_entropy", call.location(), -result.mean().item(), math.log(classes), classes)
     return None
 
 
-def _variance(target: Tensor) -> float | None:
-    return target.detach().float().var(0).mean().item() if len(target) >= 4 else None
+def _with_variance(term: Term, target: Tensor) -> Term:
+    if len(target) < 4:
+        return term
+    rows = target.detach().float().reshape(len(target), -1)
+    distances = (rows - rows.mean(0)).square().mean(1)
+    return term._replace(chance=rows.var(0).mean().item(), rows=len(rows), farthest=distances.max().item())
 
 
 class Chance(NamedTuple):
@@ -171,5 +187,7 @@ def chance_of(steps: list[FollowedStep]) -> Chance | None:
     what = "the targets' variance" if terms[0].name == "mse_loss" else "the labels' entropy"
     chance = Chance(value, f"{what} is about {value:.2g}", exact=False)
     if sum(term.rows for term in terms) < 64 or not all(step.shuffled for step in known):
+        return chance
+    if any(term.farthest > _LONG_TAIL * value for term in terms):  # then a few samples decide the loss
         return chance
     return chance._replace(share=sum(step.total for step in known) / len(known) / value)

@@ -61,7 +61,12 @@ class Training:
         dead = [step.dead for step in steps if step.dead]
         if dead and len(dead) == len(steps):
             share, layer = min(dead)
+            if layer == steps[-1].ends_in_relu:
+                fix = "remove the ReLU after the last layer; for an output that must be positive, use F.softplus"
             return Cause(f"{share:.0%} of the ReLU units after {layer} are dead", fix, layer, is_definite=True)
+        if steps and all(step.drops_all for step in steps):
+            fix = "lower its p, which is the share of values to drop, and not to keep"
+            return Cause("a dropout with p=1 drops all values", fix, is_definite=True)
         if steps and all(step.constant_from for step in steps):
             first = steps[-1].constant_from
             return Cause(f"from {first} on, the output no longer depends on the input", fix, first)

@@ -14,6 +14,7 @@ from lightning_debugkit.run import reductions
 
 _MAX_POINTS = 1024
 _FIRST = 8
+_RECENT = 32
 _SHORT_RUN = 20
 
 
@@ -29,6 +30,7 @@ class LossHistory:
     def __init__(self) -> None:
         self.unread: list[float | Tensor] = []
         self.first: list[float] = []
+        self._recent: deque[float] = deque(maxlen=_RECENT)
         self.latest: float | Tensor = math.nan
         self.last_batch = -1
         self.several_in_a_batch = False
@@ -59,6 +61,7 @@ class LossHistory:
             self.peak = max(self.peak, value)
             if len(self.first) < _FIRST:
                 self.first.append(value)
+            self._recent.append(value / self.factor)
             self._stretch.append(value)
             if len(self._stretch) == self._stretch_length:
                 self._points.append(sum(self._stretch) / self._stretch_length)
@@ -86,6 +89,11 @@ class LossHistory:
     @property
     def late_median(self) -> float:
         return median(self._points[-max(1, len(self._points) // 4) :])
+
+    @property
+    def recent_low(self) -> float:
+        """The level that nine in ten recent losses stay above."""
+        return self.factor * sorted(self._recent)[len(self._recent) // 10]
 
     def quarters(self) -> list[float]:
         size = len(self._points) // 4

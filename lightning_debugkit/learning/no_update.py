@@ -200,7 +200,7 @@ class UpdateMonitor(LearningMonitor):
             fix = "call backward on a loss of these parameters before step(), with no detach() on the way"
             return "none of its parameters has a gradient", fix, True
         if norm == 0 and self._loss_is_zero is False and not self._any_change:
-            fix = "look for weights that all start at 0, a factor of 0, or a round, sign or clamp before the loss"
+            fix = "look for weights that all start at 0, a factor of 0, or a ReLU, round, sign or clamp before the loss"
             return "every gradient is exactly 0, although the loss is not", fix, item.steps >= _MANY_STEPS
         if not norm:
             return None

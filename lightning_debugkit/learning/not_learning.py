@@ -201,6 +201,8 @@ class LossMonitor(CallMonitor):
         usual = max(abs(losses.first[0]), chance.value if chance else 1)
         if losses.late_median <= growth * usual or losses.end <= losses.quarters()[2] / 2:
             return None
+        if 0 < losses.recent_low <= usual:  # tasks take turns, and one of them has a much larger loss
+            return None
         rate = self._training.rate
         return all_codes()["divergence"].finding(
             f"training diverged at learning rate {rate:g}: the loss grew from {losses.first[0]:.3g} to "

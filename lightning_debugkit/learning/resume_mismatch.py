@@ -35,6 +35,7 @@ _RESTORE_SCHEDULER = "return the scheduler from configure_optimizers, and keep t
 _RESTORE_OPTIMIZER = "keep the checkpoint's 'optimizer_states', and build the optimizer only in configure_optimizers"
 _FIRST_LOSSES = 5
 _FIRST_UPDATES = 3
+_ROUND_FACTORS = (0.01, 0.1, 0.2, 0.25, 0.3, 1 / 3, 0.5)
 _EARLIER_LOSSES = 20
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.DistributedSampler)
 
@@ -168,6 +169,8 @@ class ResumeMonitor(LearningMonitor):
             return
         # The user's own code may change the rate with each epoch, by as much as schedules do.
         may_be_planned = not step.batch_idx and not schedulers and before / 11 < rate < 2.1 * before
+        if schedulers and step.number:  # a function that lowers the rate in stages does so by a round factor
+            may_be_planned = any(math.isclose(rate, factor * before) for factor in _ROUND_FACTORS)
         self._emit(
             "learning rate",
             f"the learning rate does not continue the checkpoint's: it went from {before:.3g} to {rate:.3g} at step "

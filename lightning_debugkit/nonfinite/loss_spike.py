@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import median
 from weakref import WeakKeyDictionary
 
@@ -44,6 +45,8 @@ _WINDOW = 128
 _FACTOR = 10
 _GAP = 20
 """A sample stands out if its values are this many times as far from the batch's middle as those of all others."""
+_LONG_TAIL = 6
+"""The others have a long tail, as prices and counts do, if one is this many times as far out as half of them."""
 _BEYOND_ANY_TERM = 10_000
 _AFTERMATH = 16
 _LONGEST_WAIT = 1024
@@ -73,6 +76,11 @@ class Series:
         ordered = sorted(self.values)
         self.usual = ordered[len(ordered) // 2]
         self.limit = max(_FACTOR * ordered[(len(ordered) - 1) * 9 // 10], 2 * self.start) or math.inf
+
+    def has_tail_up_to(self, value: float) -> bool:
+        """Whether the recent values swing so widely from one update to the next that they reach this by chance."""
+        rises = sorted(after / before for before, after in pairwise(self.values) if before > 0)
+        return bool(rises) and value < self.limit / _FACTOR * rises[len(rises) * 9 // 10] ** 2
 
     def is_unheard_of(self, value: float, factor: float) -> bool:
         """Whether a value is so far out that no noise explains it. A short history tells little about the noise."""
@@ -200,6 +208,8 @@ class LossSpikes(Monitor):
         message = f"at step {steps[0].global_step} {jump}"
         outliers = ((step, _with_outlier(message, step)) for step in (steps[:1] if series is losses else steps))
         step, outlier = next((pair for pair in outliers if pair[1]), (steps[0], None))
+        if outlier and not skips and outlier.evidence["long_tail"] and series.has_tail_up_to(value):
+            return False
         is_aftermath = any(len(spike.later) <= _AFTERMATH for spike in history.followed)
         if not (outlier or skips) and (is_aftermath or not self._is_unexplained(update, series, value)):
             return False
@@ -304,5 +314,7 @@ def _with_outlier(message: str, step: Step) -> Finding | None:
                 others = extremes[order[few:]]
                 words = f"{name} holds {worst:.4g}, and the other samples have {others.min():.3g}..{others.max():.3g}"
                 rows = inputs.rows_of(step, path, marked) or order[:few].tolist()
-                return LOSS_SPIKE.finding(f"{message}: {words}", rows=rows, field=name, subject=name)
+                long_tail = bool(ordered[few] > _LONG_TAIL * ordered[count // 2])
+                message = f"{message}: {words}"
+                return LOSS_SPIKE.finding(message, rows=rows, field=name, subject=name, long_tail=long_tail)
     return None

@@ -32,6 +32,16 @@ WARNINGS = {
         lambda z, y: F.nll_loss(z.softmax(1), y),
         lambda z, y: F.nll_loss((1 - z.softmax(1)) ** 2 * z.log_softmax(1), y),
     ),
+    "targets that a sigmoid cannot reach": (
+        "wrong-activation",
+        lambda z, y: F.mse_loss(z[:, 0].sigmoid(), y + 1.5),
+        lambda z, y: F.mse_loss(z[:, 0].sigmoid(), y / 2.8 - 0.05),
+    ),
+    "negative targets after a relu": (
+        "wrong-activation",
+        lambda z, y: F.l1_loss(z[:, 0].relu(), y - 2.5),
+        lambda z, y: F.l1_loss(z[:, 0].relu(), y + 0.5) + F.mse_loss(z.tanh(), 9 * z.detach()),
+    ),
     "one class": (
         "one-class-softmax",
         lambda z, y: CE(z[:, :1], (y > 1).float()[:, None]),

@@ -408,6 +408,20 @@ def dead_units(fixed):
     return Run(module, shuffled(*blobs(3200), batch_size=16))
 
 
+@fault("not-learning", "remove the ReLU after the last layer")
+def dead_relu_on_the_output(fixed):
+    x = torch.randn(LONG, 8)
+    network = net(outputs=1).append(nn.Identity() if fixed else nn.ReLU())
+    nn.init.constant_(network[2].bias, 1)  # so the first steps overshoot
+    module = model(lambda self, b: F.mse_loss(self.net(b[0]), b[1]), network, adam(0.05))
+    return long_run(module, x, x[:, :1].sigmoid() / 10)
+
+
+@fault("not-learning", "a dropout with p=1", harm=0.4)
+def probability_of_keeping_as_dropout(fixed):
+    return long_run(model(network=net(nn.Dropout(0.0 if fixed else 1.0))))
+
+
 @fault("not-learning", "do not start the weights at 0", harm=0.4)
 def all_weights_start_at_zero(fixed):
     module = model()

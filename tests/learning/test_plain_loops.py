@@ -285,3 +285,27 @@ def test_one_backward_for_the_losses_of_a_whole_pass():
             loss.backward()
             optimizer.step()
     assert alarms(kit.report) == []
+
+
+def test_tasks_whose_losses_differ_in_size_have_not_diverged():
+    model = net(outputs=2)
+    x = torch.randn(2560, 8)
+    with watch(model, optimizer := torch.optim.Adam(model.parameters(), 0.001)) as kit:
+        for step, (inputs, y) in enumerate(shuffled(x, x[:, 0])):
+            task = min(1, step % 3)
+            optimizer.zero_grad()
+            F.mse_loss(model(inputs)[:, task], y * 1000**task).backward()
+            optimizer.step()
+    assert "divergence" not in alarms(kit.report)
+
+
+def test_targets_with_a_long_tail_are_not_held_against_their_variance():
+    model = net(outputs=1)
+    x = torch.randn(3200, 8)
+    train = shuffled(x, (0.5 * x[:, :1] + 2 * torch.randn(3200, 1)).exp())
+    with watch(model, optimizer := torch.optim.Adam(model.parameters(), 0.003)) as kit:
+        for inputs, y in (batch for _ in range(3) for batch in train):
+            optimizer.zero_grad()
+            F.mse_loss(model(inputs), y).backward()
+            optimizer.step()
+    assert "not-learning" not in alarms(kit.report)

@@ -112,6 +112,7 @@ def decay_by_a_hook(self):
         lambda: scheduled(lambda o: schedulers.StepLR(o, 2, 0.1), "epoch"),
         lambda: scheduled(lambda o: schedulers.CosineAnnealingWarmRestarts(o, 41), "step"),
         lambda: scheduled(lambda o: schedulers.LambdaLR(o, lambda step: 1 - step / 61), "step"),
+        lambda: scheduled(lambda o: schedulers.LambdaLR(o, lambda step: 0.1 if step > 41 else 1), "step"),
         lambda: model(hooks={"on_train_epoch_start": decay_by_a_hook}),
     ],
 )

@@ -192,3 +192,12 @@ def test_all_ranks_skip_the_spike_of_one():
     assert torch.equal(torch.load("weight-0"), torch.load("weight-1"))
     finding = only(Report.load("out"), "loss-spike")
     assert (finding.samples, finding.evidence["skipped_updates"]) == ([200], 1)
+
+
+@pytest.mark.parametrize(("spread", "share_of_zeros"), [(2, 0), (1.5, 0.9)])
+def test_targets_with_a_long_tail_are_no_spike_but_a_code_among_them_is(spread, share_of_zeros):
+    x = torch.randn(3200, 8)
+    y = (0.5 * x[:, :1] + spread * torch.randn(3200, 1)).exp() * (torch.rand(3200, 1) >= share_of_zeros)
+    assert alarms(fit(regression(), loader(x, y, batch_size=32))) == []
+    y[2000] = -99999
+    assert only(fit(regression(), loader(x, y, batch_size=32)), "loss-spike").samples == [2000]
