@@ -292,7 +292,7 @@ def test_tasks_whose_losses_differ_in_size_have_not_diverged():
     x = torch.randn(2560, 8)
     with watch(model, optimizer := torch.optim.Adam(model.parameters(), 0.001)) as kit:
         for step, (inputs, y) in enumerate(shuffled(x, x[:, 0])):
-            task = min(1, step % 3)
+            task = int(step % 5 >= 2)
             optimizer.zero_grad()
             F.mse_loss(model(inputs)[:, task], y * 1000**task).backward()
             optimizer.step()
