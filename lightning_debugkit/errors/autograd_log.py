@@ -63,6 +63,8 @@ class AutogradLog:
         self.backwards: list[Backward] = []
         self.carried: dict[GraphNode, str] = {}
         """The graphs that the module's own tensors had at the start, with their names."""
+        self.running: list[Location | None] = []
+        """The forward lines that have given the node whose backward has begun and not ended. The first has made it."""
         self.first_number = compat.newest_node_number() + 1
         self._saved: dict[int, list[Saved]] = defaultdict(list)
         self.observation: Observation | None = None
@@ -97,6 +99,9 @@ class AutogradLog:
         results = [tensor for tensor in tensors_in(call.result) if tensor.grad_fn]
         inputs = [tensor for tensor in operands if tensor.grad_fn]
         self.uses += [Use(one.grad_fn, other.grad_fn, *_variable(one)) for other in results for one in inputs]
+        for tensor in results:
+            if compat.node_number(tensor.grad_fn) >= self.first_number:  # the user's older graphs must keep no hook
+                _follow(tensor.grad_fn, call.location(), self.running)
 
     def _saved_in(self, tensors: Iterable[Tensor]) -> list[Saved]:
         found = (saved for tensor in tensors for saved in self._saved.get(id(compat.memory_of(tensor)), ()))
@@ -115,6 +120,12 @@ class AutogradLog:
     def _unpack(self, saved: Saved) -> Tensor:
         saved.needed |= saved in self.overwritten and bool(compat.backward_node())
         return saved.tensor
+
+
+def _follow(node: GraphNode, location: Location | None, running: list[Location | None]) -> None:
+    """The hooks do not hold the log, which holds the node: Python could not collect that cycle."""
+    node.register_prehook(lambda _: running.append(location))
+    node.register_hook(lambda *_: running.clear())
 
 
 def _variable(tensor: Tensor) -> tuple[str | None, Location | None]:

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from lightning_debugkit.errors.autograd_log import AutogradLog
 from lightning_debugkit.errors.line import Cause, FailingLine
 from lightning_debugkit.errors.trail import Edit, Trail
-from lightning_debugkit.findings import DebugKitError
+from lightning_debugkit.findings import DebugKitError, Location
 from lightning_debugkit.rerun.rerun import Outcome, rerun
 from lightning_debugkit.rerun.target import RerunTarget
 from lightning_debugkit.run.exceptions import may_be_late
@@ -37,6 +38,13 @@ class Reruns:
 
     def runs_on(self, batch: object) -> bool:
         return self._rerun(replace(self.step, batch=batch, arrived=None, sources=[])).clean
+
+    def forward_line(self) -> Location | None:
+        """The line of the operation whose backward fails."""
+        if (seconds := self._deadline - time.monotonic()) <= 0:
+            return None
+        log = AutogradLog(replace(self._target, timeout=seconds), self.step)
+        return next(iter(log.running), None)
 
     def with_tried_fix(self, line: FailingLine, cause: Cause | None, candidates: Iterable[Edit]) -> Cause | None:
         """The cause with the edits that mend the step as its fix, if any does."""

@@ -153,6 +153,8 @@ def _cause(line: FailingLine, reruns: Reruns, setting: Setting) -> Cause | None:
     if cause := _last_batch(line, reruns, setting):
         return reruns.with_tried_fix(line, cause, edits.batch_for_size(line))
     cause = causes.find(line)
+    if cause and "derivative for" in line.text:  # backward raises it, with no frame of the line to change
+        return replace(cause, location=reruns.forward_line())
     if cause and cause.is_certain:
         return cause
     return reruns.with_tried_fix(line, cause, [cause.edit] if cause and cause.edit else edits.candidates(line))

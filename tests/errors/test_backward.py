@@ -186,3 +186,16 @@ model = Chunks(rnn=nn.LSTM(8, 8), automatic_optimization=False)
 def test_a_state_that_goes_from_chunk_to_chunk():
     script = Script(CHUNKS)
     assert "to the next needs .detach()" in script.fails("backward-twice").fix
+
+
+@pytest.mark.parametrize("line", ["out = out // 0.1", "out = out + out.unique().mean()"])
+def test_an_operation_without_a_derivative_gets_its_forward_line(line):
+    script = block(f"{line}\n        out = out.float()")
+    assert "an operation that has a gradient" in script.fails("step-failed", RuntimeError).fix
+    assert script.line == line
+
+
+def test_an_operation_without_a_derivative_that_backward_does_not_reach_is_not_blamed():
+    script = block("out = out // 0.1\n        unused = out.unique()")
+    script.fails("step-failed", RuntimeError)
+    assert script.line == "out = out // 0.1"
