@@ -126,6 +126,11 @@ def _class_shape(logits: Tensor, target: Tensor, expected: torch.Size, samples: 
     if target.numel() == expected.numel():
         sizes = -1 if len(expected) == 1 else tuple(expected)
         return "the same labels in another layout", f"pass target.reshape({sizes})"
+    fewer, more = sorted((target.numel(), expected.numel()))
+    is_sequence = len(expected) == target.ndim < 3
+    if samples and is_sequence and more - fewer == samples < fewer / 2 and not fewer % samples:
+        fix = "for next-token prediction, score logits[:, :-1] against labels[:, 1:]"
+        return "the sequences differ by one position, as when only one side is shifted", fix
     if target.shape[:1] != logits.shape[:1]:
         return "the batch sizes differ", _for_other_rows(target, samples)
     if target.ndim == 1:

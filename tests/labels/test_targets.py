@@ -84,3 +84,12 @@ def test_features_that_reach_an_embedding_are_not_to_be_cast():
     lookup = Model(lambda self, batch: self.net(batch[0]).mean(), nn.Embedding(4, 2))
     assert "nn.Linear" in stopped(lookup).fix
     assert stopped(lookup, loader(data()[1].float())).fix == "pass ids.long()"
+
+
+@pytest.mark.parametrize(("dropped", "is_a_shift"), [(1, True), (2, False)])
+def test_sequences_that_are_shifted_on_one_side_only(dropped, is_a_shift):
+    def step(self, batch):
+        return CE(self.net(batch[0]).flatten(0, 1), batch[0][:, dropped:].flatten())
+
+    finding = stopped(Model(step, nn.Embedding(16, 16)), loader(torch.randint(16, (16, 6))))
+    assert ("logits[:, :-1] against labels[:, 1:]" in finding.fix) is is_a_shift
