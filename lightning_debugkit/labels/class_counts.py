@@ -127,7 +127,7 @@ class ClassCounts:
 
 def unused_outputs(counts: Mapping[int, int], width: int, head: str | None) -> Finding | None:
     unused = [label for label in range(width) if not counts.get(label)]
-    if not unused or width == 1:
+    if not 0 < len(unused) < width:  # labels that come on the device are not counted
         return None
     needed = 1 + max((label for label in counts if label < width and counts[label]), default=0)
     return HEAD_TOO_WIDE.finding(

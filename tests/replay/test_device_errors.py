@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_debugkit import DebugKit, Report
 from lightning_debugkit.run import device
-from tests.helpers import Model, alarms, cross_entropy_step, data, failed, fit, loader, trainer
+from tests.helpers import Model, cross_entropy_step, data, failed, fit, loader, trainer
 from tests.processes import Process, debugkit
 from tests.replay.on_sim import NEEDS_SIM, in_own_process, sim, sim_state, simulator
 from tests.replay.scenarios import BAD_SAMPLE, faulty_loader, replay_only
@@ -290,7 +290,7 @@ class OnDevice:
 @in_own_process
 def test_batches_that_come_on_the_device_are_not_kept():
     trainer(**sim()).fit(Model(), bare := OnDevice(loader()))
-    assert alarms(fit(Model(), watched := OnDevice(loader()), **sim())) == []
+    assert fit(Model(), watched := OnDevice(loader()), **sim()).findings == []
     assert watched.most_alive == bare.most_alive
 
     x, y = data()
