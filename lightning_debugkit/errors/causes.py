@@ -60,7 +60,7 @@ def _missing_key(line: FailingLine) -> Cause | None:
         return None
     return Cause(
         "add this key where the table is made, or use one that is there, in its spelling and type: a tensor needs "
-        ".item(), and keys from JSON are strings"
+        ".item(), a line of a file needs .strip(), and keys from JSON are strings"
     )
 
 

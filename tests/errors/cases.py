@@ -525,6 +525,10 @@ DATASETS = {
     "keys from JSON": bug(
         dataset("return X[index], self.y[index]", "self.y = {str(n): 0 for n in range(96)}"), "with str keys", "JSON"
     ),
+    "a key with its line break": bug(
+        dataset("return X[index], self.ids[self.names[index]]", r"self.ids, self.names = {'a': 0}, ['a\n'] * 96"),
+        ".strip()",
+    ),
     "transforms in a list": bug(dataset("return self.steps(X[index]), 0", "self.steps = [abs]"), "Compose"),
     "flipped array in collation": bug(dataset("return np.flip(X.numpy()[index]), 0"), ".copy()", at="np.flip"),
     "graph in a worker": bug(
