@@ -8,7 +8,7 @@ from pathlib import Path
 import lightning_debugkit
 from lightning_debugkit import patches
 from lightning_debugkit.cli.explain import sections_of
-from lightning_debugkit.codes import Code, built_in_codes
+from lightning_debugkit.codes import Code, built_in_codes, file_of
 
 _GENERATED = "<!-- Generated from the rules by `make docs`. Edit the rule, not this page. -->"
 
@@ -25,6 +25,7 @@ def reference_page() -> str:
         blocks.append(f"## {family}")
         for code in members:
             sections = sections_of(code) | {"Example": f"`{code.example}`"}
+            sections["Source"] = f"[{file_of(code)}](../lightning_debugkit/{file_of(code)})"
             items = [f"- **{title}:** {text}" for title, text in {"Severity": code.severity, **sections}.items()]
             blocks += [f"### {code.name}", "\n".join(items)]
     return "\n\n".join(blocks) + "\n"
@@ -75,9 +76,8 @@ def write_pages(docs: Path) -> None:
     (docs / "codes.md").write_text(reference_page())
     (docs / "errors.md").write_text(error_index_page())
     page = docs / "patches.md"
-    page.write_text(
-        re.sub(r"^\| Patched (.+\n)+", lambda _: patch_table() + "\n", page.read_text(), flags=re.MULTILINE)
-    )
+    introduction = page.read_text().partition("\n## ")[0]
+    page.write_text(f"{introduction}\n{patch_table()}\n")
 
 
 def _cause(code: Code) -> str:

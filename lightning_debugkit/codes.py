@@ -114,6 +114,11 @@ def built_in_codes() -> dict[str, list[Code]]:
     return found
 
 
+def file_of(code: Code) -> str:
+    """The file that declares a built-in code, within the package."""
+    return _built_in[code.name].replace(".", "/") + ".py"
+
+
 def all_codes() -> dict[str, Code]:
     """The built-in codes and the user's own, by name."""
     built_in_codes()

@@ -103,7 +103,7 @@ def test_each_patch_comes_from_the_table_and_the_manual_has_that_table():
     assert files_with(lambda node: isinstance(node, ast.Call) and ast.unparse(node.func) == "MethodPatch") == [
         "patches.py"
     ]
-    assert patch_table() in (ROOT / "docs/patches.md").read_text(), "run `make docs`"
+    assert (ROOT / "docs/patches.md").read_text().split("\n\n", 2)[2] == patch_table() + "\n", "run `make docs`"
 
 
 @pytest.mark.parametrize("plain", [False, True])

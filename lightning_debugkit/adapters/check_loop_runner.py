@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lightning_debugkit.adapters.plain.rerun_target import KeptCall, fields_of
 from lightning_debugkit.findings import Finding, Location
-from lightning_debugkit.labels.class_labels import LABEL_OUT_OF_RANGE
-from lightning_debugkit.labels.indices import INDEX_OUT_OF_RANGE
+from lightning_debugkit.labels.index_out_of_range import INDEX_OUT_OF_RANGE
 from lightning_debugkit.labels.label_fixes import LabelUse, fix_for
+from lightning_debugkit.labels.label_out_of_range import LABEL_OUT_OF_RANGE
 from lightning_debugkit.nonfinite.codes import NONFINITE_INPUT
 from lightning_debugkit.preflight.batches import Samples
 from lightning_debugkit.preflight.expected import Aspect, Measure

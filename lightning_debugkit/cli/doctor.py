@@ -16,17 +16,17 @@ def main(arguments: Namespace) -> int:
     except Exception as error:
         print(f"torch cannot be imported: {first_line(error)}\n  fix: reinstall it in a fresh virtual environment")
         return 1
-    from lightning_debugkit.environment import devices, installation, known_errors, versions
+    from lightning_debugkit.environment import devices, installation, known_errors, version_mismatch
 
     present = [name for name in (*installation.COMPANIONS, "torchmetrics", "lightning") if find_spec(name)]
-    findings = list(versions.built_for_another_torch(present))
+    findings = list(version_mismatch.built_for_another_torch(present))
     for name in present:
         try:
             import_module(name)
         except Exception as error:
             if not findings:  # the packages that import a broken one fail as well
                 message = f"{name} cannot be imported: {first_line(error)}"
-                general = versions.VERSION_MISMATCH.finding(message, versions.REINSTALL.format(name))
+                general = version_mismatch.VERSION_MISMATCH.finding(message, version_mismatch.REINSTALL.format(name))
                 findings.append(known_errors.explain_error(error, None) or general)
     usable = torch.cuda.is_available()
     findings += devices.device_findings(on_cpu=not usable)

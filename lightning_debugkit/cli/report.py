@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from lightning_debugkit.cli import CommandError, output
-from lightning_debugkit.environment.out_of_step import with_cause_of_abort
+from lightning_debugkit.environment.ranks_out_of_step import with_cause_of_abort
 from lightning_debugkit.findings import listed, one_line
 from lightning_debugkit.report import console, store
 from lightning_debugkit.report.merge import merge

@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from lightning_debugkit.cli import CommandError, output
-from lightning_debugkit.environment.out_of_step import with_cause_of_abort
+from lightning_debugkit.environment.ranks_out_of_step import with_cause_of_abort
 from lightning_debugkit.findings import one_line
 from lightning_debugkit.report import runs, store
 from lightning_debugkit.report.model import ReportError

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_debugkit import source
 from lightning_debugkit.codes import Code, all_codes
-from lightning_debugkit.environment.versions import REINSTALL, VERSION_MISMATCH
+from lightning_debugkit.environment.version_mismatch import REINSTALL, VERSION_MISMATCH
 from lightning_debugkit.findings import Finding, Location, first_line, text_of
 from lightning_debugkit.run import exceptions
 from lightning_debugkit.run.events import Monitor

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_debugkit.environment import out_of_step
+from lightning_debugkit.environment import ranks_out_of_step
 from lightning_debugkit.findings import Finding, Location, Severity, first_line
 from lightning_debugkit.report import store
 from lightning_debugkit.report.model import Collective
@@ -74,7 +74,7 @@ class RankMonitor(Monitor):
         # With max_steps below the smaller count, no rank gets to the end of its data.
         if len(set(counts.values())) > 1 and limits.steps * limits.accumulation > min(counts.values()):
             effect = Effect.FATAL if self.run.disposable else Effect.USUAL  # a check is there to say so beforehand
-            self.reporter.emit(out_of_step.batch_counts_differ(counts), effect=effect)
+            self.reporter.emit(ranks_out_of_step.batch_counts_differ(counts), effect=effect)
 
     def on_pass_end(self, current: Any) -> None:
         """The loaders' event for one that has run out. It is written at once, since an abort may follow."""
@@ -89,10 +89,10 @@ class RankMonitor(Monitor):
             rank = self.run.ranks.rank
             message = f"the loss on rank {rank} depends on no parameter, so it skips the others' all-reduce"
             fix = "to skip a batch, return the real loss times 0"
-            self.reporter.emit(out_of_step.RANKS_OUT_OF_STEP.finding(message, fix, subject="loss"), step)
+            self.reporter.emit(ranks_out_of_step.RANKS_OUT_OF_STEP.finding(message, fix, subject="loss"), step)
 
 
-class LostRankMonitor(Monitor):
+class RankLostMonitor(Monitor):
     """Explains a collective that has failed because another rank is gone. No other monitor need look at that error."""
 
     title = "a lost rank"
@@ -108,7 +108,7 @@ class LostRankMonitor(Monitor):
         if self.run.health.lost or not exceptions.is_peer_lost(error):
             return None
         tell_other_ranks(self.run)
-        lost = self.reporter.record(out_of_step.rank_lost(first_line(error)[:300]))
+        lost = self.reporter.record(ranks_out_of_step.rank_lost(first_line(error)[:300]))
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
             report = collector.report()
@@ -116,10 +116,10 @@ class LostRankMonitor(Monitor):
                 return report.worst
             if report.error and not report.error.get("follow_on"):
                 return report.worst or lost
-            if out_of_step.all_have_told(report.ranks, collector.folder) or time.monotonic() > deadline:
+            if ranks_out_of_step.all_have_told(report.ranks, collector.folder) or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
-        cause = out_of_step.find_cause(report.ranks, collector.folder)
+        cause = ranks_out_of_step.find_cause(report.ranks, collector.folder)
         return (cause and self.reporter.record(cause, effect=Effect.FATAL)) or lost
 
 
@@ -138,7 +138,7 @@ def _last_collectives() -> list[Collective]:
             entries = pickle.loads(getattr(torch._C._distributed_c10d, name)())["entries"] or entries
     entries = [entry for entry in entries if entry["process_group"][1] == "default_pg" and not entry["is_p2p"]]
     return [
-        out_of_step.describe_call(
+        ranks_out_of_step.describe_call(
             entry["collective_seq_id"],
             entry["profiling_name"].rpartition(":")[2],
             entry["input_sizes"],

@@ -28,7 +28,7 @@ UNUSED_PARAMETERS = Code(
 _BACKWARD_PASSES = 20
 
 
-class UnusedParameterMonitor(Monitor):
+class UnusedParametersMonitor(Monitor):
     """Names the trainable parameters that get no gradient in the first backward passes."""
 
     title = "unused parameters"

@@ -37,7 +37,7 @@ _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net"
 Shapes = dict[str, tuple[int, ...]]
 
 
-class CheckpointMonitor(Monitor):
+class CheckpointMismatchMonitor(Monitor):
     """Explains an error from loading weights. It does nothing until the run has failed."""
 
     title = "checkpoints"

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from torch.distributions import Distribution, constraints
 
-from lightning_debugkit import compat
+from lightning_debugkit import compat, source
 from lightning_debugkit.codes import Code
 from lightning_debugkit.errors.evidence import finding_for
 from lightning_debugkit.errors.line import Cause, FailingLine
 from lightning_debugkit.findings import Finding
 from lightning_debugkit.probe.lineage import Node
+from lightning_debugkit.trees import is_a
 
 DISTRIBUTION_PARAMETER = Code(
     "distribution-parameter",
@@ -55,7 +56,9 @@ def explain(line: FailingLine) -> Finding | None:
     needs, fix = _NEEDS.get(constraint, (f"within {constraint}", DISTRIBUTION_PARAMETER.fix))
     if "param" not in check and constraint is not constraints.boolean:
         fix = _OUTSIDE_SUPPORT
-    message = f"the {check.get('param', 'value')} of {type(check['self']).__name__} must be {needs}"
+    owners = map(source.owner_of, line.frames)  # a Beta is built on a Dirichlet
+    kinds = dict.fromkeys(type(owner).__name__ for owner in owners if is_a(owner, Distribution))
+    message = f"the {check.get('param', 'value')} of {' in '.join(kinds)} must be {needs}"
     if math.isnan(value):
         message += ", and holds NaN"
         fix = "find where the NaN comes from: check the inputs, and lower the learning rate if the loss was rising"

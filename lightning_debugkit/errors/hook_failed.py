@@ -38,7 +38,7 @@ _OPTIMIZERS = (
 )
 
 
-class HookMonitor(Monitor):
+class HookFailedMonitor(Monitor):
     """Explains these errors before a step is rerun for them. It does nothing until the run has failed."""
 
     title = "errors in hooks"

@@ -110,9 +110,13 @@ def from_earlier_pass(inside: Expression) -> list[ast.Name]:
     def is_write(name: ast.Name) -> bool:
         return isinstance(name.ctx, ast.Store) and not isinstance(next(around(name)), ast.AugAssign)
 
+    def order(name: ast.Name) -> tuple[int, int, bool]:
+        statement = inside.part(name).statement().node
+        return statement.lineno, statement.col_offset, is_write(name)
+
     names = [node for node in _within(loop) if isinstance(node, ast.Name)]
     first_uses: dict[str, ast.Name] = {}
-    for name in sorted(names, key=lambda name: (inside.part(name).statement().node.lineno, is_write(name))):
+    for name in sorted(names, key=order):
         first_uses.setdefault(name.id, name)
     return [name for name in first_uses.values() if not is_write(name)]
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from lightning_debugkit.errors.step_failed import with_values
 from lightning_debugkit.findings import Finding
-from lightning_debugkit.labels.class_counts import ClassCounts, other_classes, unused_outputs
-from lightning_debugkit.labels.class_maps import ClassMaps
+from lightning_debugkit.labels.class_count_mismatch import ClassCounts, other_classes, unused_outputs
+from lightning_debugkit.labels.class_map_mismatch import ClassMaps
 from lightning_debugkit.labels.declared import declared_by_dataset
 from lightning_debugkit.labels.failed_call import explain_failed_call
 from lightning_debugkit.probe import float_guard

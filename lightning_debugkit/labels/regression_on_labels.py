@@ -41,5 +41,5 @@ def regression_gets_amounts(call: Call) -> Finding | None:
     if not call.context.reaches_loss(call.result):
         return None
     values = listed(call["target"].long().unique().tolist())
-    message = f"{call.name} is a regression loss, but its targets are the whole numbers {values}"
+    message = f"{call.name} is a regression loss, but this batch's targets are the whole numbers {values}"
     return severity.suspect(call.finding(REGRESSION_ON_LABELS, message, head=call.origin(call["input"]).layer))

@@ -14,14 +14,14 @@ from torch import Tensor
 from lightning_debugkit.codes import Code
 from lightning_debugkit.findings import Finding
 from lightning_debugkit.labels.batch_of_one import squeeze_failed
-from lightning_debugkit.labels.class_counts import CLASS_COUNT_MISMATCH
-from lightning_debugkit.labels.class_labels import head_of
+from lightning_debugkit.labels.class_count_mismatch import CLASS_COUNT_MISMATCH
+from lightning_debugkit.labels.label_out_of_range import head_of
 from lightning_debugkit.labels.regression_on_labels import (
     REGRESSION_LOSSES,
     REGRESSION_ON_LABELS,
     has_class_like_target,
 )
-from lightning_debugkit.labels.swapped import swapped_arguments
+from lightning_debugkit.labels.swapped_arguments import swapped_arguments
 from lightning_debugkit.probe.call import Call, dtype, is_integral, shape
 from lightning_debugkit.probe.registry import rule
 
@@ -145,8 +145,8 @@ def _for_other_rows(target: Tensor, samples: int | None) -> str:
     if target.shape[:1] == (samples,):
         return (
             f"keep the {samples} samples in the predictions' first dimension: correct the operation that changes it. "
-            "In place of view(-1, n), use x.flatten(1) and give the next layer that size; of an RNN's h_n, take [-1]; "
-            "give pad_sequence and an RNN batch_first=True"
+            "In place of view(-1, n), use x.flatten(1) and give the next layer that size; give pad_sequence and an RNN "
+            "batch_first=True, and take [:, -1] of its output, or [-1] of its h_n"
         )
     return "size the target by this batch and not by a fixed batch size, and flatten and shift both sides alike"
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 from lightning_debugkit.findings import Location
 from lightning_debugkit.learning.calls import BINARY_LOSSES, CLASS_LOSSES, LOSSES, is_target, operands
@@ -33,6 +34,8 @@ class Term(NamedTuple):
     """The targets behind an estimate."""
     farthest: float = 0
     """The largest squared distance of one of them from their mean."""
+    correlation: float = 0
+    """That of the outputs with those targets."""
     mean: Term | None = None
     """For a sum over the labels, the term that it is once the step has divided it by their number."""
 
@@ -132,9 +135,10 @@ def _torch_loss(call: Call) -> Term:
     if weighted or is_sum or not target.ndim:
         return term
     if call.name in BINARY_LOSSES and 0.1 < (share := target.float().mean().item()) < 0.9:
-        return term._replace(chance=-share * math.log(share) - (1 - share) * math.log(1 - share), rows=len(target))
+        entropy = -share * math.log(share) - (1 - share) * math.log(1 - share)
+        return _with_estimate(term, scores, target)._replace(chance=entropy, farthest=0, rows=len(target))
     if call.name == "mse_loss" and scores.shape == target.shape:
-        return _with_variance(term, target)
+        return _with_estimate(term, scores, target)
     return term
 
 
@@ -149,19 +153,27 @@ def _loss_by_hand(call: Call) -> Term | None:
     if not is_target(call, target):
         return None
     if call.name == "sub" and first.shape == tensors[-1].shape:
-        return _with_variance(Term("mse_loss", call.location(), result.square().mean().item()), target)
+        term = Term("mse_loss", call.location(), result.square().mean().item())
+        return _with_estimate(term, first if first.requires_grad else tensors[-1], target)
     if call.name != "sub" and call.origin(first).op == "log_softmax":
         classes = first.shape[-1]
         return Term("cross_entropy", call.location(), -result.mean().item(), math.log(classes), classes)
     return None
 
 
-def _with_variance(term: Term, target: Tensor) -> Term:
+def _with_estimate(term: Term, output: Tensor, target: Tensor) -> Term:
+    """The term with the variance of this batch's targets as the loss of a constant guess."""
     if len(target) < 4:
         return term
-    rows = target.detach().float().reshape(len(target), -1)
-    distances = (rows - rows.mean(0)).square().mean(1)
-    return term._replace(chance=rows.var(0).mean().item(), rows=len(rows), farthest=distances.max().item())
+    outputs, targets = (item.detach().float().reshape(len(item), -1) for item in (output, target))
+    outputs = outputs - outputs.mean(0)
+    targets = targets - targets.mean(0)
+    return term._replace(
+        chance=targets.var(0).mean().item(),
+        rows=len(targets),
+        farthest=targets.square().mean(1).max().item(),
+        correlation=cosine_similarity(outputs.flatten(), targets.flatten(), dim=0).item(),
+    )
 
 
 class Chance(NamedTuple):
@@ -173,6 +185,8 @@ class Chance(NamedTuple):
     """Otherwise it is estimated from the targets of the followed steps."""
     share: float = 0
     """For an estimate from enough shuffled targets, the loss on those same targets as a share of it."""
+    is_beaten: bool = False
+    """Whether that loss is lower, and the outputs follow the targets beyond doubt. Noisy data allows little more."""
 
 
 def chance_of(steps: list[FollowedStep]) -> Chance | None:
@@ -190,4 +204,6 @@ def chance_of(steps: list[FollowedStep]) -> Chance | None:
         return chance
     if any(term.farthest > _LONG_TAIL * value for term in terms):  # then a few samples decide the loss
         return chance
-    return chance._replace(share=sum(step.total for step in known) / len(known) / value)
+    share = sum(step.total for step in known) / len(known) / value
+    standard_errors = sum(term.correlation * math.sqrt(term.rows) for term in terms) / math.sqrt(len(terms))
+    return chance._replace(share=share, is_beaten=share < 1 and standard_errors > 2.5)

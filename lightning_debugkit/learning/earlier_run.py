@@ -1,4 +1,4 @@
-"""Finding the report of the run that saved a checkpoint. Only their times connect the two."""
+"""Finding the report of the run that saved a checkpoint. Only their times and steps connect the two."""
 
 from __future__ import annotations
 
@@ -22,16 +22,25 @@ def report_behind(checkpoint: str, step: int, own: Collector) -> Report | None:
         saved_at = Path(checkpoint).stat().st_mtime
         written = {folder: store.last_written(folder) for folder in _folders(Path(checkpoint).absolute(), own.home)}
         near = [folder for folder in written if written[folder] > saved_at - _SECONDS_AFTER_END]
-        for folder in sorted(near, key=written.__getitem__)[:_MAX_REPORTS]:
+        nearest = sorted(near, key=lambda folder: abs(written[folder] - saved_at))[:_MAX_REPORTS]
+        for folder in sorted(nearest, key=written.__getitem__):
             with suppress(ValueError, IndexError):  # a damaged report, or one with no steps
                 report = store.load(folder)
                 started = time.mktime(time.strptime(str(report.run_id).rpartition("-")[0], "%Y%m%d-%H%M%S"))
-                if report.run_id != own.run_id and started <= saved_at and report.trend[0][0] < step:
-                    reports.append((written[folder] >= saved_at, report))
+                was_running = written[folder] >= saved_at
+                if report.run_id != own.run_id and started <= saved_at and _has_reached(report, step, was_running):
+                    reports.append((was_running, report))
     running = [report for was_running, report in reports if was_running]
     if running:
         return running[0] if len(running) == 1 else None
     return reports[-1][1] if reports else None
+
+
+def _has_reached(report: Report, step: int, was_running: bool) -> bool:
+    """A run that has finished can only have been saved at its last step. A killed one's report lags behind."""
+    if report.status == "finished" and not was_running:
+        return report.ranks[0].get("step") == step
+    return report.trend[0][0] < step
 
 
 def _folders(checkpoint: Path, home: Path) -> Iterator[Path]:

@@ -1,18 +1,23 @@
-"""Why a loss does not fall: what the layers, the weights and the learning rate show."""
+"""Why a loss does not fall: what the data's scale, the layers, the weights and the learning rate show."""
 
 from __future__ import annotations
 
+import math
+from statistics import median
 from typing import NamedTuple
 
 from lightning_debugkit.findings import Finding
 from lightning_debugkit.learning.base import largest_setting, parameters_of
+from lightning_debugkit.learning.calls import BatchFields
 from lightning_debugkit.learning.chance import FollowedStep
 from lightning_debugkit.learning.losses import LossHistory
 from lightning_debugkit.learning.no_update import NO_UPDATE
 from lightning_debugkit.run.run import Run
 from lightning_debugkit.run.sketches import WeightSample
 from lightning_debugkit.run.steps import Step
+from lightning_debugkit.trees import path_name
 
+_LARGE_DATA = 100
 _ADD_DECAY_TO_GRADIENT = {"SGD", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta"}
 
 
@@ -50,6 +55,19 @@ class Training:
             self.weights = WeightSample(item for item in parameters_of(self._run.optimizers) if item.requires_grad)
         elif not step.batch_idx:
             self.weights.keep_only(parameters_of(self._run.optimizers))
+
+    def fault_in_scale(self, steps: list[FollowedStep]) -> Cause | None:
+        """Weights start near 0 and move by about the learning rate, which suits data of about unit size."""
+        fix = "standardise {} with the training set's statistics: (x - mean) / std"
+        for (path, layer), scales in self._run.shared(BatchFields).scales.items():
+            if scales.train and all(math.hypot(item.mean, item.std) > _LARGE_DATA for item in scales.train):
+                text = f"{path_name(path)} is not normalised: it reaches layer {layer} with {scales.train[0]}"
+                return Cause(text, fix.format(f"each feature of {path_name(path)}"))
+        variances = [term.chance or 0 for step in steps for term in step.terms if term.name == "mse_loss"]
+        if variances and min(variances) > _LARGE_DATA**2:
+            text = f"the targets are not normalised: their std is about {math.sqrt(median(variances)):.2g}"
+            return Cause(text, fix.format("the targets") + ", and undo that for predictions")
+        return None
 
     def fault_in_layers(self, steps: list[FollowedStep]) -> Cause | None:
         adding = [item for item in self._run.optimizers if type(item).__name__ in _ADD_DECAY_TO_GRADIENT]

@@ -49,7 +49,7 @@ class _Watched:
     mixed: bool = False
 
 
-class MetricMonitor(CallMonitor):
+class MetricMisuseMonitor(CallMonitor):
     """Reads each metric's count of updates around the first batch of the first passes. It never calls a metric."""
 
     title = "metrics"

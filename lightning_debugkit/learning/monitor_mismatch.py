@@ -91,7 +91,7 @@ class _Monitored:
         )
 
 
-class WatcherMonitor(CallMonitor):
+class MonitorMismatchMonitor(CallMonitor):
     """Holds the monitored keys against the logged ones, and sees how each value moves with the loss."""
 
     title = "monitored keys"

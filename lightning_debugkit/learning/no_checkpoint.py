@@ -12,7 +12,7 @@ from lightning_debugkit.run.sketches import WeightSample
 from lightning_debugkit.run.steps import Step
 
 
-class SavingMonitor(LearningMonitor):
+class NoCheckpointMonitor(LearningMonitor):
     """Holds the weights against ``global_step`` after the first epoch, and at the end looks for a saved file."""
 
     title = "global_step and saved checkpoints"

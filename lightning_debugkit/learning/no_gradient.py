@@ -60,7 +60,7 @@ def _detached(cut: Cut, term: Term | None = None) -> Finding:
     )
 
 
-class GradientMonitor(CallMonitor):
+class NoGradientMonitor(CallMonitor):
     """Follows the first steps' tensors into the loss. A plain number that is added to it takes a few steps more."""
 
     title = "the loss's graph"

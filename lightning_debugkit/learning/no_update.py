@@ -59,7 +59,7 @@ class _Unchanged:
         weakref.finalize(gradient, lambda: setattr(self, "cleared_at", source.users_call())).atexit = False
 
 
-class UpdateMonitor(LearningMonitor):
+class NoUpdateMonitor(LearningMonitor):
     """Compares a sample of each optimizer's weights with how they began. A healthy run is done after three steps."""
 
     title = "weight updates"

@@ -24,7 +24,8 @@ NOT_LEARNING = Code(
     "not-learning",
     detects="A loss that is still at chance (ln C for C classes, or the targets' variance) after learning.min_steps "
     "batches, or that rises steadily, when no other finding or suspect explains it. It names a layer whose output "
-    "no longer depends on the input, dead units, a flipped sign, and how far the weights have moved.",
+    "no longer depends on the input, dead units, data that is not normalised, a flipped sign, and how far the weights "
+    "have moved.",
     matters="The model is no better than a constant guess.",
     example="torch.optim.Adam(self.parameters(), lr=1.0)  # every ReLU dies",
     fix="try to overfit two batches (in Lightning, with overfit_batches=2): if that works, check the labels against "
@@ -36,13 +37,14 @@ _LONGEST_PAUSE = 1024
 _LAST_LOOK = 4096
 _LOOK_STEPS = 8
 _NEAR_CHANCE = 0.9
+_FAR_ABOVE = 1.5
 _UNKNOWN_CAUSE = Cause(
     "no cause was found, and more training may be the answer",
     f"some models stay at chance for a thousand steps. If this one has had more, {NOT_LEARNING.fix}",
 )
 
 
-class LossMonitor(CallMonitor):
+class NotLearningMonitor(CallMonitor):
     """Looks at the losses after 128, 256, 512... batches and at the end.
 
     While the loss is not falling, it follows up to eight steps at each look, to see what the layers put out. A loss
@@ -184,7 +186,8 @@ class LossMonitor(CallMonitor):
         if chance.exact:
             return recent
         # An estimate from a few batches is rough, so the loss on those same batches decides.
-        return chance.share / 0.95 if self._steps[0].measures_layers and recent >= 0.8 else 0
+        is_measured = self._steps[0].measures_layers and recent >= 0.8
+        return chance.share / 0.95 if is_measured and not chance.is_beaten else 0
 
     def _report(self, finding: Finding | None, *, final: bool) -> None:
         if finding is not None and (final or finding.severity is not Severity.NOTE):
@@ -228,15 +231,19 @@ class LossMonitor(CallMonitor):
             return NOT_LEARNING.finding(
                 f"the loss rises steadily over {losses.count} batches: {course}",
                 "check the sign of the update (maximize=True, a reversed gradient), or lower the learning rate",
-                severity=None if losses.count >= self._min_steps and self._share_of_chance() > 1.5 else "note",
+                severity=None if losses.count >= self._min_steps and self._share_of_chance() > _FAR_ABOVE else "note",
             )
-        return None if losses.is_falling(0.05 if final else 0.002) else self._plateau(final=final)
+        # On data of a huge scale the loss starts so high that it can fall all the time, and still end far above chance.
+        is_out_of_scale = final and self._share_of_chance() > _FAR_ABOVE and self._training.fault_in_scale(self._steps)
+        if losses.is_falling(0.05 if final else 0.002) and not is_out_of_scale:
+            return None
+        return self._plateau(final=final)
 
     def _plateau(self, *, final: bool) -> Finding | None:
         count = self._losses.count
         share = self._share_of_chance()
         collapsed = len(self._steps) >= 4 and all(step.constant_from for step in self._steps)
-        at_chance = share >= 0.99 and not self._losses.is_falling(0.003)
+        at_chance = share > _FAR_ABOVE or (share >= 0.99 and not self._losses.is_falling(0.003))
         self._at_chance = final and at_chance
         limits = self.run.limits()
         planned = min(limits.steps * limits.accumulation, limits.epochs * limits.batches)
@@ -245,7 +252,9 @@ class LossMonitor(CallMonitor):
         if not collapsed and not (share >= _NEAR_CHANCE and long_enough and (is_over or count >= planned / 2)):
             return None
         chance = chance_of(self._steps)
-        cause = self._training.fault_in_layers(self._steps) or self._training.fault_in_rate(self._losses)
+        training = self._training
+        cause = training.fault_in_scale(self._steps) or training.fault_in_layers(self._steps)
+        cause = cause or training.fault_in_rate(self._losses)
         fact = f"after {count} batches the loss is {self._losses.end:.3g}"
         if long_enough and not (cause and cause.is_definite):
             harm = f"; for a constant guess, {chance.text}" if chance else ", and the output ignores the input"

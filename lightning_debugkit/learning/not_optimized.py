@@ -39,7 +39,7 @@ def _left_out(names: list[str], why: str, fix: str, *, meant: bool = False, modu
     return severity.suspect(finding) if meant else finding
 
 
-class CoverageMonitor(CallMonitor):
+class NotOptimizedMonitor(CallMonitor):
     """Collects the tensors that get gradients in two batches, and waits to see that nothing else changes them.
 
     It looks at the start, and again whenever more parameters have become trainable.

@@ -67,7 +67,7 @@ class _Padding(NamedTuple):
     certain: bool
 
 
-class PaddingMonitor(CallMonitor):
+class PaddingNotMaskedMonitor(CallMonitor):
     """Looks at the first attention over padded tokens. A later one may attend to an encoder's padding on purpose."""
 
     title = "attention masks"

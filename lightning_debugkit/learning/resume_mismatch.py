@@ -40,7 +40,7 @@ _EARLIER_LOSSES = 20
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.DistributedSampler)
 
 
-class ResumeMonitor(LearningMonitor):
+class ResumeMismatchMonitor(LearningMonitor):
     """Compares the first steps after a resume with the checkpoint, and with the report of the run that saved it."""
 
     title = "the resume"

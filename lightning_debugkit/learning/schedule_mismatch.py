@@ -176,7 +176,7 @@ def _unfinished(schedule: _Schedule, plan: _Plan) -> Finding | None:
     return severity.suspect(finding) if warming_up else None
 
 
-class ScheduleMonitor(LearningMonitor):
+class ScheduleMismatchMonitor(LearningMonitor):
     """Holds each schedule against the length of the run: in the first steps, at each epoch's start, and at the end."""
 
     title = "learning-rate schedules"

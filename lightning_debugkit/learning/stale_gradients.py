@@ -52,7 +52,7 @@ class _Gradient:
             self.additions.append((self.batch, gradient is not None and is_plain(gradient) and gradient.any()))
 
 
-class StaleGradientMonitor(LearningMonitor):
+class StaleGradientsMonitor(LearningMonitor):
     """Follows one gradient of each optimizer through its first steps, where the user's code clears them."""
 
     title = "stale gradients"
@@ -113,7 +113,8 @@ class StaleGradientMonitor(LearningMonitor):
         if gradient.wasteful_steps == _STALE_STEPS:
             finding = NO_UPDATE.finding(
                 f"the gradients of {lost} of {len(batches)} batches are cleared between backward and step()",
-                "to accumulate gradients, call optimizer.zero_grad() only after optimizer.step()",
+                "call optimizer.step() after each backward, inside the loop over the batches; or, to accumulate "
+                "gradients, call optimizer.zero_grad() only after step(), and divide the loss by the number of batches",
                 location=self.users_line(),
             )
             self.reporter.emit(finding, step)

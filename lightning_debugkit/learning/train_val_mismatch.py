@@ -27,7 +27,7 @@ TRAIN_VAL_MISMATCH = Code(
 _BATCHES = 8
 
 
-class ScaleMonitor(LearningMonitor):
+class TrainValMismatchMonitor(LearningMonitor):
     """Measures the first batches of each loader on the host, and holds them against what the first layer gets."""
 
     title = "the scale of validation data"

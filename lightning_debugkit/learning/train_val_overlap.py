@@ -71,7 +71,7 @@ class _Split:
         return loader is not None and (isinstance(loader.dataset, kinds) or isinstance(loader.sampler, kinds))
 
 
-class OverlapMonitor(LearningMonitor):
+class TrainValOverlapMonitor(LearningMonitor):
     """Compares the first samples of each loader, by their place in a dataset that both share and by their values."""
 
     title = "validation samples in the training set"

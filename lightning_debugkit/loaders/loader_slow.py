@@ -96,7 +96,7 @@ def fewest_workers(loader: TrackedLoader) -> int:
     return int(loader.users_setting.workers > 0 and init is not None and package not in conventions.LIGHTNING_PACKAGES)
 
 
-class SlowLoaderMonitor(LoaderMonitor):
+class LoaderSlowMonitor(LoaderMonitor):
     """Puts each loader's times into the report, and gives advice. It only reads what the iterator has timed."""
 
     title = "loader speed"

@@ -87,7 +87,7 @@ def _awaited_worker(current: LoaderPass) -> int | None:
     return min(busy, key=lambda worker: pool.status.sample(worker) not in awaited, default=None)
 
 
-class StalledLoaderMonitor(LoaderMonitor):
+class LoaderStalledMonitor(LoaderMonitor):
     """Reports a hang from the watchdog's thread, while the run is still stuck."""
 
     title = "hanging loaders"

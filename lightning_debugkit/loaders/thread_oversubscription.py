@@ -18,7 +18,7 @@ THREAD_OVERSUBSCRIPTION = Code(
 )
 
 
-class ThreadMonitor(LoaderMonitor):
+class ThreadOversubscriptionMonitor(LoaderMonitor):
     """Compares the threads of the node's ranks with its cores, when the first loader is prepared."""
 
     title = "threads and cores"

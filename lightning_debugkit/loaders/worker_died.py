@@ -64,7 +64,7 @@ def could_not_start(error: BaseException) -> Finding:
     return WORKER_DIED.finding(message, "correct what the error names, or use num_workers=0")
 
 
-class DeadWorkerMonitor(LoaderMonitor):
+class WorkerDiedMonitor(LoaderMonitor):
     """Names the dead worker and its sample. torch's SIGCHLD handler may raise for it on any line."""
 
     title = "dead workers"

@@ -37,7 +37,7 @@ def stop_for_operand(run: Run, step: Step) -> NoReturn:
     run.reporter.stop(run.reporter.record_fatal(diagnosis.into_dataset(run, finding, step), step))
 
 
-class GuardedOperands(Monitor):
+class AssertingKernelsMonitor(Monitor):
     """Installs the float guard, and reads the marks that no other check reads. So no swapped NaN goes unnoticed."""
 
     title = "NaN in operations that assert"

@@ -37,7 +37,7 @@ class _Unread(NamedTuple):
     marks: list[Tensor]
 
 
-class EvaluationCheck(Monitor):
+class NonFiniteEvaluationMonitor(Monitor):
     """Warns of a non-finite loss.
 
     A correct program may log a NaN, such as the precision of a model that predicts no positives yet. So a logged one

@@ -128,7 +128,7 @@ class Spike:
         return bool(again) and (self.number % again[0] in (0, again[0] - 1) or len(again) >= 5 or 2 * again[0] in again)
 
 
-class LossSpikes(Monitor):
+class LossSpikeMonitor(Monitor):
     """Compares each update with the recent ones, from the numbers that the check for NaN has read."""
 
     title = "spikes of the loss"

@@ -60,7 +60,7 @@ class FiniteUpdates(deque[Update]):
         super().__init__(maxlen=256)
 
 
-class UpdateCheck(Monitor):
+class NonFiniteUpdateMonitor(Monitor):
     """Keeps NaN and Inf out of the weights."""
 
     title = "NaN and Inf"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from lightning_debugkit.environment.out_of_step import batch_counts_differ
+from lightning_debugkit.environment.ranks_out_of_step import batch_counts_differ
 from lightning_debugkit.findings import listed
 from lightning_debugkit.labels import declared
-from lightning_debugkit.labels.class_counts import unused_outputs
+from lightning_debugkit.labels.class_count_mismatch import unused_outputs
 from lightning_debugkit.learning.calls import BatchFields
 from lightning_debugkit.learning.constant_data import constant_label
 from lightning_debugkit.learning.sorted_data import are_long_blocks, sorted_by_class

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from lightning_debugkit import source
 from lightning_debugkit.codes import Code
-from lightning_debugkit.environment.out_of_step import rank_lost
+from lightning_debugkit.environment.ranks_out_of_step import rank_lost
 from lightning_debugkit.findings import DebugKitError, Finding, Location, first_line
 from lightning_debugkit.options import ConfigError
 from lightning_debugkit.preflight.guard import GUARD

@@ -25,7 +25,7 @@ def likelihood(line, made="pass", setup=""):
         ("Normal(out[:, 0], out[:, 1]).log_prob(y)", "scale of Normal", "softplus"),
         ("Categorical(out).log_prob(y)", "probs of Categorical", "logits="),
         ("Bernoulli(probs=out[:, 0]).log_prob(y % 2.0)", "probs of Bernoulli", "logits="),
-        ("Beta(1 + out[:, 0].abs(), out[:, 1]).log_prob((y + 1) / 5)", "concentration of Dirichlet", "softplus"),
+        ("Beta(1 + out[:, 0].abs(), out[:, 1]).log_prob((y + 1) / 5)", "of Dirichlet in Beta", "softplus"),
     ],
 )
 def test_a_raw_output_as_a_parameter(line, argument, fix):

@@ -14,7 +14,7 @@ from lightning_debugkit.probe.mode import Probe
 from lightning_debugkit.probe.observation import Observation
 from lightning_debugkit.run.barrier import Barrier
 from lightning_debugkit.run.steps import Step
-from tests.labels.test_indices import LOSSES, OPS
+from tests.labels.test_index_out_of_range import LOSSES, OPS
 
 aten = torch.ops.aten
 

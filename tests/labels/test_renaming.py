@@ -7,7 +7,7 @@ import torch
 
 from lightning_debugkit import BatchCheck, DebugKitError
 from tests.helpers import data, loader
-from tests.labels import faults, test_activations, test_broadcasting, test_swapped
+from tests.labels import faults, test_silent_broadcast, test_swapped_arguments, test_wrong_activation
 from tests.labels.cases import fit, model
 from tests.renaming import renamed
 
@@ -31,7 +31,7 @@ def test_programs_with_other_names_get_the_same_codes_severities_and_fixes(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
-@pytest.mark.parametrize("cases", [test_activations, test_broadcasting, test_swapped])
+@pytest.mark.parametrize("cases", [test_silent_broadcast, test_swapped_arguments, test_wrong_activation])
 def test_losses_with_other_names_get_the_same_warnings(cases, tmp_path):
     for code, faulty, _ in renamed(cases, 0, tmp_path).WARNINGS.values():
         assert (code, "warning") in [found[:2] for found in findings_of(model(faulty), loader(*data(8)))]

@@ -453,6 +453,20 @@ def regression_on_the_wrong_rows(fixed):
     return long_run(module, x, x[:, :1] if fixed else x[:, :1].flip(0))
 
 
+@fault("not-learning", "batch[0] is not normalised")
+def one_feature_in_thousands(fixed):
+    x, y = blobs(LONG)
+    x[:, 0] = torch.randn(LONG) * (1 if fixed else 1e5)
+    return long_run(model(), x, y)
+
+
+@fault("not-learning", "the targets are not normalised")
+def prices_as_targets(fixed):
+    x = torch.randn(LONG, 8)
+    module = model(lambda self, b: F.mse_loss(self.net(b[0]), b[1]), net(outputs=1), adam(0.002))
+    return long_run(module, x, x[:, :1] if fixed else 2e5 + 5e4 * x[:, :1])
+
+
 @fault("not-learning", "wrong sign", harm=0.4)
 def likelihood_without_its_minus(fixed):
     def step(self, batch):

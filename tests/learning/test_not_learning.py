@@ -64,3 +64,11 @@ def test_bad_samples_are_blamed_and_not_the_learning_rate(every):
     y[::every] = -999
     module = model(lambda self, batch: F.mse_loss(self.net(batch[0]), batch[1]), torch.nn.Linear(8, 1))
     assert alarms(fit(module, shuffled(x, y, batch_size=16), max_epochs=2)) == ["loss-spike"]
+
+
+@pytest.mark.parametrize(("signal", "expected"), [(0.6, []), (0, ["not-learning"])])
+def test_noisy_labels_allow_a_loss_only_a_little_below_chance(signal, expected):
+    x = torch.randn(128 * 140, 8)
+    y = (torch.rand(len(x), 1) < (signal * x[:, :1]).sigmoid()).float()
+    module = model(lambda self, b: F.binary_cross_entropy_with_logits(self.net(b[0]), b[1]), torch.nn.Linear(8, 1))
+    assert alarms(Run(module, shuffled(x, y, batch_size=128)).fit(LearningCheck(min_steps=128))) == expected

@@ -163,6 +163,7 @@ def test_a_loss_that_jumps_since_a_tensor_is_no_buffer(report_dir):
 
 
 def test_without_the_earlier_report_the_loss_is_listed_as_not_checked():
+    trainer(DebugKit(), max_epochs=2).fit(model(), shuffled())  # another run, which has just ended
     (first := trainer()).fit(model(), shuffled())
     first.save_checkpoint("last.ckpt")
     trainer(kit := DebugKit(), max_epochs=2).fit(model(), shuffled(), ckpt_path="last.ckpt")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_debugkit import DebugKit
-from lightning_debugkit.nonfinite.updates import UpdateCheck
+from lightning_debugkit.nonfinite.updates import NonFiniteUpdateMonitor
 from lightning_debugkit.run import device, reductions
 from tests.helpers import Model, alarms, cross_entropy_step, data, failed, fit, loader, mlp, stopped, trainer
 from tests.nonfinite.cases import finite, poisoned
@@ -93,7 +93,7 @@ def test_a_guarded_nan_stops_the_run_when_the_nan_check_is_lost():
     def broken(*_):
         raise ValueError
 
-    UpdateCheck.before_update = broken
+    NonFiniteUpdateMonitor.before_update = broken
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("DEBUGKIT_RAISE_INTERNAL")
         model = Model(lambda self, batch: F.binary_cross_entropy(self.net(batch[0]).sigmoid()[:, 0], batch[1] / 3))

@@ -184,7 +184,7 @@ def test_a_nan_is_stopped_or_skipped_although_its_diagnosis_fails(name, monkeypa
 
 
 def test_the_float_guard_hides_no_nan_when_the_check_that_reads_it_is_lost(monkeypatch):
-    break_it("nonfinite.updates:UpdateCheck._read", monkeypatch)
+    break_it("nonfinite.updates:NonFiniteUpdateMonitor._read", monkeypatch)
     assert stopped(Model(binary), with_switch(), kit=DebugKit(nonfinite={"action": "skip"})).step == 5
 
 

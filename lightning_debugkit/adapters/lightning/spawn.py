@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning_debugkit import conventions
 from lightning_debugkit.adapters.report_handle import Address
-from lightning_debugkit.environment.out_of_step import cause_of_abort
+from lightning_debugkit.environment.ranks_out_of_step import cause_of_abort
 from lightning_debugkit.findings import text_of
 from lightning_debugkit.privacy import without_credentials
 from lightning_debugkit.report import console, store

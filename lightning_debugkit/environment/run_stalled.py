@@ -14,9 +14,9 @@ from types import FrameType
 from lightning_debugkit import source
 from lightning_debugkit.codes import Code
 from lightning_debugkit.compat import COMPILER_PLACES
-from lightning_debugkit.environment import out_of_step
-from lightning_debugkit.environment.out_of_step import ENTRY_POINTS, FIND_THE_CALL, ON_ALL_RANKS
+from lightning_debugkit.environment import ranks_out_of_step
 from lightning_debugkit.environment.ranks import tell_other_ranks
+from lightning_debugkit.environment.ranks_out_of_step import ENTRY_POINTS, FIND_THE_CALL, ON_ALL_RANKS
 from lightning_debugkit.findings import Finding, Location
 from lightning_debugkit.report import store
 from lightning_debugkit.report.model import Stall
@@ -45,7 +45,7 @@ _PATIENT_PLACES = (
 _FIRST_STEPS_FACTOR = 5
 
 
-class StallMonitor(Monitor):
+class RunStalledMonitor(Monitor):
     """Finds a run that hangs. Each stalled rank writes where it is, and the first of them names the odd one out."""
 
     title = "stalls"
@@ -131,7 +131,7 @@ class StallMonitor(Monitor):
             busy = [peer for peer in peers if not peer.get("stall") and peer.get("status") == "running"]
             if (busy and may_wait) or collector.rank != min(stalls):
                 return
-            cause = out_of_step.find_cause(peers, collector.folder)
+            cause = ranks_out_of_step.find_cause(peers, collector.folder)
         self._reported = True
         if cause is not None:
             self.reporter.emit(cause)

@@ -8,9 +8,9 @@ from torch import Tensor
 from lightning_debugkit import severity
 from lightning_debugkit.codes import Code
 from lightning_debugkit.findings import Finding
-from lightning_debugkit.labels.class_labels import explain_labels
 from lightning_debugkit.labels.label_fixes import LabelUse
-from lightning_debugkit.labels.swapped import swapped_arguments
+from lightning_debugkit.labels.label_out_of_range import explain_labels
+from lightning_debugkit.labels.swapped_arguments import swapped_arguments
 from lightning_debugkit.probe.call import Call, lies_within
 from lightning_debugkit.probe.observation import Bounds
 from lightning_debugkit.probe.registry import rule

@@ -12,9 +12,9 @@ from torchmetrics import Metric
 from lightning_debugkit.codes import Code, all_codes
 from lightning_debugkit.config import ChecksConfig
 from lightning_debugkit.findings import Finding, listed
-from lightning_debugkit.labels.class_labels import explain_labels, labels_seen, outside
 from lightning_debugkit.labels.declared import Declared, declared_by
 from lightning_debugkit.labels.label_fixes import LabelUse
+from lightning_debugkit.labels.label_out_of_range import explain_labels, labels_seen, outside
 from lightning_debugkit.options import ConfigError, suggestion
 from lightning_debugkit.probe.call import Call, is_integral
 from lightning_debugkit.probe.observation import Bounds

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lightning_debugkit import DebugKit
-from lightning_debugkit.environment.versions import built_for_another_torch
+from lightning_debugkit.environment.version_mismatch import built_for_another_torch
 from tests.helpers import Model, loader, only, trainer
 
 

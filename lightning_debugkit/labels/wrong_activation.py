@@ -12,7 +12,7 @@ from lightning_debugkit import severity
 from lightning_debugkit.codes import Code
 from lightning_debugkit.findings import Finding
 from lightning_debugkit.labels.regression_on_labels import REGRESSION_LOSSES
-from lightning_debugkit.labels.swapped import swapped_arguments
+from lightning_debugkit.labels.swapped_arguments import swapped_arguments
 from lightning_debugkit.probe.call import Call
 from lightning_debugkit.probe.registry import rule
 from lightning_debugkit.run.inventory import output_width
@@ -25,7 +25,8 @@ WRONG_ACTIVATION = Code(
     "in any stage. Also a log_softmax over another dimension than the classes, and a softmax or sigmoid applied twice "
     "on the way to the training loss, as with a Dice loss that applies its own. Probabilities into NLL are a note "
     "where that is one term among others, as in a symmetric cross entropy, until the loss fails to fall. So is a "
-    "relu on the logits. Also a sigmoid, tanh or relu before a regression loss whose targets it cannot reach.",
+    "relu on the logits. Also a softmax, sigmoid, tanh or relu before a regression loss whose targets it cannot "
+    "reach.",
     matters="Nothing fails. The gradients are squashed or unbounded, and the model trains badly.",
     example="F.cross_entropy(logits.softmax(1), y)",
     fix="give cross entropy and BCE-with-logits raw logits, and NLL log-probabilities",
@@ -40,7 +41,7 @@ ONE_CLASS_SOFTMAX = Code(
 )
 
 
-_REACH = {"sigmoid": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
+_REACH = {"softmax": (0, 1), "sigmoid": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
 
 
 @rule(*REGRESSION_LOSSES)
@@ -166,7 +167,7 @@ def _cannot_be_log_probabilities(scores: Tensor) -> bool:
 
 def _finding(call: Call, message: str, fix: str) -> Finding:
     origin = call.origin(call["input"])
-    applied = origin.op in ("softmax", *_REACH) and origin.location
+    applied = origin.op in _REACH and origin.location
     return call.finding(
         WRONG_ACTIVATION,
         message,

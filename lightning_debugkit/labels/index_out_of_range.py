@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_debugkit.codes import Code
 from lightning_debugkit.conventions import EDGES
 from lightning_debugkit.findings import Finding, listed
-from lightning_debugkit.labels.class_labels import explain_labels, may_be_of_nan
 from lightning_debugkit.labels.label_fixes import LabelUse
+from lightning_debugkit.labels.label_out_of_range import explain_labels, may_be_of_nan
 from lightning_debugkit.probe.call import Call, is_integral, lies_within, shape
 from lightning_debugkit.probe.lineage import Node
 from lightning_debugkit.probe.observation import Bounds

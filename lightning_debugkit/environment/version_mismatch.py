@@ -25,7 +25,7 @@ VERSION_MISMATCH = Code(
 REINSTALL = "reinstall {} for this torch, by naming both in one pip install; `debugkit doctor` shows the versions"
 
 
-class VersionMonitor(Monitor):
+class VersionMismatchMonitor(Monitor):
     """Finds the two Lightning packages in one run. `debugkit doctor` looks for those built for another torch."""
 
     title = "package versions"
