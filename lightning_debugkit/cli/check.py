@@ -10,7 +10,7 @@ import traceback
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from lightning_debugkit.adapters.check_script import ScriptCheck
 from lightning_debugkit.cli import BAD_INPUT, CommandError
@@ -106,7 +106,7 @@ class _Command:
 
     def _write_json(self, report: Report) -> None:
         if self._json_output is not None:
-            with suppress(BrokenPipeError), open(self._json_output, "w", encoding="utf-8") as file:
+            with suppress(BrokenPipeError), self._json_output as file:
                 print(report.to_json(), file=file)
 
 
@@ -114,12 +114,12 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _reserve_stdout() -> int:
-    """Send all that the script and its processes print to stderr. Returns the descriptor of the real stdout."""
+def _reserve_stdout() -> TextIO:
+    """Send all that the script and its processes print to stderr. Returns the real stdout."""
     sys.stdout.flush()
     real = os.dup(1)
     os.dup2(2, 1)
-    return real
+    return open(real, "w", encoding="utf-8")  # the guard would point a bare descriptor at a copy for good
 
 
 def _is_yaml(name: str) -> bool:

@@ -1,6 +1,7 @@
 """``debugkit check`` on unchanged scripts and on YAML files."""
 
 import json
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -12,7 +13,7 @@ from lightning_debugkit import Report
 from lightning_debugkit.cli import main
 from tests.helpers import ROOT, alarms
 from tests.preflight.parts import listed
-from tests.processes import debugkit, fresh, write_script
+from tests.processes import Process, debugkit, fresh, write_script
 
 PARTS = """
 import os, signal, sys, time
@@ -156,6 +157,11 @@ def test_a_warning_fails_when_asked(option):
     assert (status, alarms(report)) == (1, ["wrong-activation"]), output
 
 
+def into_a_file(*arguments):
+    os.dup2(os.open("out.json", os.O_WRONLY | os.O_CREAT), 1)
+    sys.exit(main(list(arguments)))
+
+
 def test_the_commands_options_win_and_json_stands_alone():
     Path("ci.yaml").write_text("workers:\n  on_bad_sample: skip\n")
     source = """
@@ -166,8 +172,8 @@ def test_the_commands_options_win_and_json_stands_alone():
         pl.Trainer(callbacks=[kit]).fit(model, training({3: OSError(), 150: OSError()}))
         """
     options = "--config=ci.yaml", "--fail-on=warning", "--format=json", "--steps=2"
-    status, output = debugkit("check", *options, write_script(PARTS + textwrap.dedent(source)))
-    report = json.loads(output[output.index("\n{") :])
+    status, output = Process(into_a_file, "check", *options, write_script(PARTS + textwrap.dedent(source))).wait()
+    report = json.loads(Path("out.json").read_text())
     assert (status, [item["code"] for item in report["findings"]]) == (0, ["bad-sample"]), output
     assert (output.count("warning[bad-sample]"), "Checking train" in output) == (1, False)
 

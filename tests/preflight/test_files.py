@@ -10,6 +10,7 @@ import os
 import pickle
 import posix
 import random
+import re
 import shelve
 import shutil
 import sqlite3
@@ -259,12 +260,12 @@ def test_a_file_that_compiled_code_has_opened_before(is_large, monkeypatch):
         return cross_entropy_step(module, batch)
 
     make_files()
-    monkeypatch.setattr(scratch, "_LARGEST_COPY", 0 if is_large else 100)
+    monkeypatch.setattr(scratch, "_LARGEST_COPY", 0 if is_large else 2**30)
     descriptor = os.open("old", os.O_RDWR)
     report = checked(Model(step))
     os.close(descriptor)
     assert alarms(report) == []
-    assert ("too large to copy" if is_large else "writing old") in report.not_checked["changes to files"]
+    assert re.search("too large to copy" if is_large else r"writing.* old\b", report.not_checked["changes to files"])
 
 
 def test_what_was_held_back_is_listed():
