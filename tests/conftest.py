@@ -9,6 +9,7 @@ from loguru import logger
 
 from lightning_debugkit.codes import built_in_codes
 from lightning_debugkit.report import store
+from tests import warm  # noqa: F401
 
 os.environ["DEBUGKIT_RAISE_INTERNAL"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
