@@ -172,6 +172,7 @@ def _serve(prepare: Callable[[], None], work: Callable[[], Any], folder: Path, p
         (folder / _RESULT).write_bytes(outcome)
         sys.stdout.flush()
         sys.stderr.flush()
+        open_files.finish_archives()
     finally:
         os._exit(0)
 

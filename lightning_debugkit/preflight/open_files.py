@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from lightning_debugkit.preflight import archives
 from lightning_debugkit.preflight.scratch import Refused, ScratchFiles
 
 _MAP_FIXED = 0x10
@@ -38,6 +39,8 @@ class OpenFiles:
 
     def find_more(self, scratch: ScratchFiles, is_free: Callable[[str], bool]) -> None:
         paths = {descriptor: path for descriptor, path in _writable_files().items() if not is_free(path)}
+        for descriptor in finish_archives(paths):
+            _point_at_copy(descriptor, paths.pop(descriptor), scratch)
         for stream in _instances(io.FileIO) if paths else ():
             if not stream.closed and stream.writable() and stream.fileno() in paths and stream not in self._switches:
                 real = os.dup(stream.fileno())
@@ -65,6 +68,25 @@ def flush_all() -> None:
         _flush(_instances(*_STREAMS))
 
 
+def finish_archives(paths: dict[int, str] | None = None) -> set[int]:
+    """Leave the archives on disk as if they were closed now, since a check's process never closes them.
+
+    Returns their descriptors, which must write no more. What the parent process has open is for it to close.
+    """
+    paths = _writable_files() if paths is None else paths
+    if not paths or sys.platform != "linux":
+        return set()
+    inherited: set[str] = set()
+    with suppress(psutil.Error):
+        inherited = set(_writable_files(os.getppid()).values())
+    own = {descriptor for descriptor, path in paths.items() if path not in inherited}
+    found = [archive for archive in archives.open_archives(_instances) if archive.descriptor in own]
+    if found:
+        flush_all()
+        archives.call_in_fork([*(archive.close for archive in found), flush_all])
+    return {archive.descriptor for archive in found}
+
+
 def _flush(streams: list[io.IOBase]) -> None:
     for stream in streams:
         with suppress(OSError, ValueError, RuntimeError):  # it is closed or detached
@@ -78,9 +100,9 @@ def _instances(*kinds: type) -> list[Any]:
     return [item for item in gc.get_objects() if type(item) in wanted]
 
 
-def _writable_files() -> dict[int, str]:
+def _writable_files(pid: int | None = None) -> dict[int, str]:
     """The paths of the regular files that may be open for writing, by descriptor, less those of stdout and stderr."""
-    files = [file for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"]
+    files = [file for file in psutil.Process(pid).open_files() if getattr(file, "mode", "w") != "r"]
     terminal = {file.path for file in files if file.fd in (1, 2)}
     return {file.fd: file.path for file in files if file.path not in terminal}
 
