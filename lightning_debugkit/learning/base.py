@@ -21,7 +21,7 @@ _CAUSES = {
     *("not-optimized", "no-update", "no-gradient", "stale-gradients", "schedule-mismatch", "constant-data"),
     *("sorted-data", "label-shift", "wrong-activation", "one-class-softmax", "silent-broadcast", "target-range"),
     *("all-targets-ignored", "empty-dataset", "divergence", "fp16-overflow", "swapped-arguments"),
-    *("nonfinite-input", "nonfinite-forward", "nonfinite-gradient", "nonfinite-state"),
+    *("nonfinite-input", "nonfinite-forward", "nonfinite-gradient", "nonfinite-state", "last-batch-only"),
 }
 
 
