@@ -42,11 +42,12 @@ class Code:
         severity: ``error``, ``warning`` or ``note``: what its findings are unless they say otherwise.
         detects: What it detects.
         matters: Why that matters.
-        example: A line or two that cause it.
+        example: A line that causes it.
         fix: How to fix it in general.
         searches: Error messages under which people meet it.
         raises: The type of torch's own error, which the `DebugKitError` for a stopped call has too. Default:
             ``IndexError`` for a name with "out-of-range" in it, and otherwise ``RuntimeError``.
+        stops_learning: Whether it explains a flat loss or unchanged weights, which are then not reported too.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Code:
     fix: str = ""
     searches: tuple[str, ...] = ()
     raises: type[Exception] | None = None
+    stops_learning: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", self.name):

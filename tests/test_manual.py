@@ -1,15 +1,17 @@
 """The examples, and the code and links in the manual."""
 
 import re
+from functools import partial
 
 import pytest
+import torch
 import torch.nn.functional as F
 import yaml
 
 from lightning_debugkit import DebugKit, codes
 from lightning_debugkit.probe import registry
-from tests.helpers import ROOT, Model, loader
-from tests.processes import start_file
+from tests.helpers import ROOT, Model, alarms, fit, loader
+from tests.processes import in_new_process, start_file
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -56,3 +58,15 @@ def test_code_and_links(page, tmp_path, monkeypatch):
     for file, anchor in re.findall(r"\]\(([\w/.]*)#([\w-]+)\)", text):
         headings = re.findall(r"^#+ (.+)", (page.parent / file if file else page).read_text(), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def with_the_check_of_the_architecture_page():
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    exec(block, {"__name__": "lightning_debugkit.learning.zero_rate"})
+    for rate, count in ((0, 1), (0.1, 0)):
+        report = fit(Model(optimizer=partial(torch.optim.SGD, lr=rate)), max_epochs=16)
+        assert alarms(report).count("zero-learning-rate") == count
+
+
+def test_the_check_of_the_architecture_page_works():
+    in_new_process(with_the_check_of_the_architecture_page)

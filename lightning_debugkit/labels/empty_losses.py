@@ -18,6 +18,7 @@ ALL_TARGETS_IGNORED = Code(
     example="F.cross_entropy(logits, torch.full((8,), -100))",
     fix="make sure that every batch has a target: check truncation and masking, or skip such batches",
     searches=("loss is nan",),
+    stops_learning=True,
 )
 CTC_LENGTH = Code(
     "ctc-length",

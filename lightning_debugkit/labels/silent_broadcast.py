@@ -21,6 +21,7 @@ SILENT_BROADCAST = Code(
     example="((net(x) - y) ** 2).mean()  # net(x) is (N, 1), y is (N,)",
     fix="give prediction and target the same shape",
     searches=("Using a target size that is different to the input size",),
+    stops_learning=True,
 )
 
 

@@ -16,6 +16,7 @@ SWAPPED_ARGUMENTS = Code(
     matters="With float labels torch accepts it, and the model is trained on another loss.",
     example="F.binary_cross_entropy_with_logits(y, logits)",
     fix="swap the two arguments: torch's losses take the prediction first and the target second",
+    stops_learning=True,
 )
 
 _LOSSES = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")

@@ -28,6 +28,7 @@ TARGET_RANGE = Code(
         "all elements of target should be between 0 and 1",
         "Assertion `target_val >= zero && target_val <= one`",
     ),
+    stops_learning=True,
 )
 
 _RESAMPLING_ERROR = 0.01

@@ -30,6 +30,7 @@ WRONG_ACTIVATION = Code(
     matters="Nothing fails. The gradients are squashed or unbounded, and the model trains badly.",
     example="F.cross_entropy(logits.softmax(1), y)",
     fix="give cross entropy and BCE-with-logits raw logits, and NLL log-probabilities",
+    stops_learning=True,
 )
 ONE_CLASS_SOFTMAX = Code(
     "one-class-softmax",
@@ -38,6 +39,7 @@ ONE_CLASS_SOFTMAX = Code(
     matters="The softmax of one number is always 1, so the loss is constant and nothing is learned.",
     example="F.cross_entropy(nn.Linear(8, 1)(x), y.float()[:, None])",
     fix="use BCEWithLogitsLoss for one output, or give the head two",
+    stops_learning=True,
 )
 
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_debugkit import source
+from lightning_debugkit.codes import all_codes
 from lightning_debugkit.compat import is_plain
 from lightning_debugkit.findings import Finding, Location
 from lightning_debugkit.run.events import Monitor
@@ -17,12 +18,6 @@ from lightning_debugkit.run.steps import Step, sample_count
 from lightning_debugkit.trees import KeyPath
 
 _MAX_FIELDS = 8
-_CAUSES = {
-    *("not-optimized", "no-update", "no-gradient", "stale-gradients", "schedule-mismatch", "constant-data"),
-    *("sorted-data", "label-shift", "wrong-activation", "one-class-softmax", "silent-broadcast", "target-range"),
-    *("all-targets-ignored", "empty-dataset", "divergence", "fp16-overflow", "swapped-arguments"),
-    *("nonfinite-input", "nonfinite-forward", "nonfinite-gradient", "nonfinite-state", "last-batch-only"),
-}
 
 
 class LearningMonitor(Monitor):
@@ -40,7 +35,8 @@ class LearningMonitor(Monitor):
     @property
     def explained(self) -> bool:
         """Whether a cause has been reported, of which unchanged weights or a flat loss would be the symptom."""
-        return bool(self.reporter.collector.alarms() & _CAUSES)
+        alarms = self.reporter.collector.alarms()
+        return any(code.stops_learning for name, code in all_codes().items() if name in alarms)
 
     @property
     def optimized(self) -> set[int]:

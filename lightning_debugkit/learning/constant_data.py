@@ -24,6 +24,7 @@ CONSTANT_DATA = Code(
     matters="There is nothing to learn from.",
     example="def __getitem__(self, index): return self.images[0], self.labels[index]",
     fix="check that __getitem__ uses its index, and that no reused buffer, cast or integer division loses the values",
+    stops_learning=True,
 )
 
 _FIRST_BATCHES = 8

@@ -20,6 +20,7 @@ LABEL_SHIFT = Code(
     matters="The loss falls, but the model learns to copy its input, to skip a token or to write padding.",
     example="model(input_ids=ids[:, :-1], labels=ids[:, 1:])  # a Hugging Face model shifts the labels itself",
     fix="score position t against token t + 1, and set the labels of padding to -100",
+    stops_learning=True,
 )
 
 _MASKING = ("scaled_dot_product_attention", "multi_head_attention_forward", "masked_fill", "where")

@@ -31,6 +31,7 @@ NO_GRADIENT = Code(
     example="loss = cross_entropy + (logits.argmax(1) != y).float().mean()",
     fix="compute it from the logits or their softmax or sigmoid, and keep hard predictions for metrics",
     searches=("element 0 of tensors does not require grad and does not have a grad_fn",),
+    stops_learning=True,
 )
 
 _KEEP_TENSOR = "keep the value a tensor, and compute the term with torch operations"

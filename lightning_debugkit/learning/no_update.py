@@ -26,6 +26,7 @@ NO_UPDATE = Code(
     matters="The model at the end is the untrained one.",
     example="loss.backward(); optimizer.zero_grad(); optimizer.step()",
     fix="keep the order zero_grad(), backward(), step()",
+    stops_learning=True,
 )
 
 _CHECKED_STEPS = (1, 4, 12, 25, 50, 100, 200, 400, 800)

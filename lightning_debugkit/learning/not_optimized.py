@@ -25,6 +25,7 @@ NOT_OPTIMIZED = Code(
     matters="Those layers keep their initial weights.",
     example="self.hidden = [nn.Linear(8, 8), nn.Linear(8, 8)]",
     fix="hold layers in nn.ModuleList or nn.ModuleDict, and build the optimizer on the model's parameters()",
+    stops_learning=True,
 )
 
 _LOOK_BATCHES = 2

@@ -24,6 +24,7 @@ SCHEDULE_MISMATCH = Code(
     matters="Much of the run trains at a learning rate near 0, or the rate never decays.",
     example="return [optimizer], [OneCycleLR(optimizer, 0.1, total_steps=10_000)]  # the default interval is epoch",
     fix='return the scheduler as {"scheduler": scheduler, "interval": "step"}, or "epoch" if it counts epochs',
+    stops_learning=True,
 )
 
 _WHOLE_RUN = "size it by the whole run's optimizer steps (in Lightning, self.trainer.estimated_stepping_batches)"

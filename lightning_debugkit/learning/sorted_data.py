@@ -19,6 +19,7 @@ SORTED_DATA = Code(
     matters="The model forgets each class while it trains on the next.",
     example="DataLoader(ImageFolder(root), batch_size=32)  # no shuffle",
     fix="pass shuffle=True to the training DataLoader; shuffle an IterableDataset's files or rows yourself",
+    stops_learning=True,
 )
 
 

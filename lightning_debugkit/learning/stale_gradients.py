@@ -22,6 +22,7 @@ STALE_GRADIENTS = Code(
     matters="Each step applies the sum of all gradients so far.",
     example="loss.backward(); optimizer.step()  # no zero_grad()",
     fix="call optimizer.zero_grad() after each optimizer.step()",
+    stops_learning=True,
 )
 
 _STALE_STEPS = 3

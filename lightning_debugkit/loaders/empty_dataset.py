@@ -31,6 +31,7 @@ EMPTY_DATASET = Code(
     example='sorted(Path("data").glob("*.png"))  # the images are in data/train',
     fix="check the path, pattern or filter behind the list that __len__ counts, also for subfolders and upper case",
     searches=("num_samples should be a positive integer value, but got num_samples=0",),
+    stops_learning=True,
 )
 
 _MOST_PATHS = 4

@@ -17,6 +17,7 @@ NONFINITE_INPUT = Code(
     example="x = (x - x.mean()) / x.std()  # in the dataset, for a constant sample",
     fix="correct the line that computes the value; fill in a missing input, and keep a missing target out of the loss",
     searches=("loss is nan",),
+    stops_learning=True,
 )
 NONFINITE_FORWARD = Code(
     "nonfinite-forward",
@@ -27,6 +28,7 @@ NONFINITE_FORWARD = Code(
     example="torch.log(probabilities)  # one of them is 0",
     fix="correct the operand where it is made, or use a form that cannot fail, such as log_softmax",
     searches=("loss is nan", "loss is inf"),
+    stops_learning=True,
 )
 NONFINITE_GRADIENT = Code(
     "nonfinite-gradient",
@@ -37,6 +39,7 @@ NONFINITE_GRADIENT = Code(
     example="(a - b).pow(2).sum(1).sqrt()  # a equals b in one row",
     fix="clamp the operand to just inside the domain, and mask before the arithmetic",
     searches=("returned nan values in its 0th output",),
+    stops_learning=True,
 )
 NONFINITE_STATE = Code(
     "nonfinite-state",
@@ -46,6 +49,7 @@ NONFINITE_STATE = Code(
     matters="No check of the loss or the gradients sees it coming.",
     example="torch.optim.Adam(net.half().parameters())  # eps=1e-8 is 0 in fp16",
     fix="go back to a checkpoint with finite values",
+    stops_learning=True,
 )
 FP16_OVERFLOW = Code(
     "fp16-overflow",
@@ -55,6 +59,7 @@ FP16_OVERFLOW = Code(
     matters="fp16 ends at 65504, and rounds what is below 6e-8 to 0.",
     example='Trainer(precision="16-true")  # with activations above 65504',
     fix='use bfloat16 (precision="bf16-mixed", or autocast with torch.bfloat16), or run this part in fp32',
+    stops_learning=True,
 )
 
 HOW_COMPUTED = (

@@ -20,6 +20,7 @@ DIVERGENCE = Code(
     example="torch.optim.SGD(net.parameters(), lr=100)",
     fix="lower the learning rate, add warm-up, or clip gradients",
     searches=("loss is nan", "all elements of input should be between 0 and 1"),
+    stops_learning=True,
 )
 CLIP = "clip the gradients (gradient_clip_val=1.0, or clip_grad_norm_)"
 

@@ -49,7 +49,11 @@ class Events:
         """Follows `after_step`, unless the step trains."""
 
     def on_loss(self, step: Step, loss: Tensor) -> None:
-        """A training loss is about to go into backward. It has no GradScaler's scale in it."""
+        """A training loss is about to go into backward. It has no GradScaler's scale in it.
+
+        In a plain loop only ``loss.backward()`` tells of it. It then comes again, with the same loss, for the latest
+        steps that have had no backward, since the loop may have added up their losses.
+        """
 
     def after_backward(self, step: Step) -> None:
         """Backward has returned."""

@@ -226,6 +226,20 @@ def test_an_error_after_a_batch_that_was_left_out_is_not_laid_to_that_batch():
     assert kit.report.worst.batch_idx == 2
 
 
+@pytest.mark.parametrize(("column", "value", "code"), [(0, torch.nan, "nonfinite-input"), (1, 9, "label-out-of-range")])
+def test_a_pass_whose_losses_are_added_up_is_training(column, value, code):
+    model, tensors = network(), rows()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    train = batches(*tensors)
+    with pytest.raises(DebugKitError) as caught, watch(model, optimizer):
+        for epoch in range(4):
+            if epoch == 2:
+                tensors[column][SAMPLE] = value
+            update(optimizer, sum(F.cross_entropy(model(inputs), labels) for inputs, labels in train))
+    finding = caught.value.finding
+    assert (finding.code, finding.stage, finding.epoch, finding.samples) == (code, "train", 2, [SAMPLE])
+
+
 def test_a_scaler_that_skips_every_step_does_not_hide_the_nan():
     model, (x, y) = nn.Linear(8, 4), rows(256)
     x[:, 0] = torch.nan

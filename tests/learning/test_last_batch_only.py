@@ -1,14 +1,15 @@
-"""A backward that follows the loop over the batches, and the correct loops that look like it."""
+"""A backward that gets only the last of several batches, and the correct loops that look like it."""
 
 import copy
 import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from lightning_debugkit import watch
 from tests.helpers import alarms, line_of, only, same_state
-from tests.learning.parts import CE, blobs, held_out, net, shuffled
+from tests.learning.parts import CE, held_out, net, shuffled
 
 CODE = "last-batch-only"
 
@@ -57,26 +58,38 @@ def dedented_with_scaler(model, optimizer, batches):
         optimizer.zero_grad()
         with torch.autocast("cpu"):
             loss = CE(model(x), y)
-    scaler.scale(loss).backward()  # culprit
+    scaler.scale(loss / 2).backward()  # culprit
     scaler.step(optimizer)
     scaler.update()
 
 
-@pytest.mark.parametrize("epoch", [dedented, dedented_with_validation, dedented_with_scaler])
-def test_it_names_the_backward(epoch):
+def backward_under_the_condition_for_accumulating(model, optimizer, batches):
+    for index, (x, y) in enumerate(batches, 1):
+        loss = CE(model(x), y)
+        if index % 4 == 0:
+            update(optimizer, loss / 4)
+
+
+@pytest.mark.parametrize(
+    ("epoch", "count"),
+    [
+        (dedented, 20),
+        (dedented_with_validation, 20),
+        (dedented_with_scaler, 20),
+        (backward_under_the_condition_for_accumulating, 4),
+    ],
+)
+def test_it_names_the_backward(epoch, count):
     report = train(epoch)
     assert alarms(report) == [CODE]
     finding = only(report, CODE)
-    assert "20 batches, but backward() gets only the last one" in finding.message
-    assert "into the loop over the batches" in finding.fix
+    assert f"{count} batches, but backward() gets only the last one" in finding.message
+    assert "inside the loop over the batches" in finding.fix
     assert line_of(finding).endswith("# culprit")
 
 
 def test_two_long_epochs_are_enough():
-    def long_epoch(model, optimizer, _):
-        dedented(model, optimizer, shuffled(*blobs(200), batch_size=2))
-
-    assert "100 batches" in only(train(long_epoch, epochs=2), CODE).message
+    assert "40 batches" in only(train(dedented, batch_size=16, epochs=2), CODE).message
 
 
 def test_the_model_is_trained_and_pickled_as_without_it():
@@ -157,11 +170,13 @@ def skips_all_but_the_last(model, optimizer, batches):
     update(optimizer, loss)
 
 
-def skips_after_the_forward(model, optimizer, batches):
-    for index, (x, y) in enumerate(batches, 1):
+def trains_on_hard_batches(model, optimizer, batches):
+    losses = []
+    for x, y in batches:
         loss = CE(model(x), y)
-        if index % len(batches) == 0:
+        if losses and loss > max(losses[-3:]):
             update(optimizer, loss)
+        losses.append(loss.item())
 
 
 def hardest_batch(model, optimizer, batches):
@@ -173,7 +188,7 @@ def warms_up_a_state(model, optimizer, batches):
     for index, (x, y) in enumerate(batches, 1):
         state = model(x) + 0.1 * state.detach()
         if index == len(batches):
-            loss = CE(state, y)
+            loss = F.mse_loss(state, F.one_hot(y, 4).float())
     update(optimizer, loss)
 
 
@@ -227,7 +242,7 @@ def first_order_maml_on_a_copy(model, optimizer, batches):
         evaluation_without_no_grad,
         evaluation_before_training,
         skips_all_but_the_last,
-        skips_after_the_forward,
+        trains_on_hard_batches,
         hardest_batch,
         warms_up_a_state,
         replay_buffer,

@@ -48,6 +48,8 @@ class Delivery:
     had_gradients: bool = False
     """Whether they were enabled in a call of a model."""
     awaits_backward: bool = False
+    outlasts_pass: bool = False
+    """Whether its loader has ended before its backward."""
     learned: bool = False
     """Whether it has had a backward or an update."""
     updated: bool = False

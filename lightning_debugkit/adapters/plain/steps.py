@@ -80,11 +80,17 @@ class Steps:
         return source
 
     def end_pass(self, source: Pass) -> None:
-        self._drop_batches()
+        """A backward may follow the pass, as for the sum of its losses. So its last step can outlast it."""
+        current = self._current
+        if current is not None and current.source is source and current.awaits_backward and not self._waiting:
+            current.outlasts_pass = True
+        else:
+            self._drop_batches()
         self.run.batches_seen[id(source.loader)] = source.delivered
         if source is self.epoch:
             self.run.plan = self.run.plan._replace(batches=source.delivered)
-            self._end_epoch()
+            if self._current is None:
+                self._end_epoch()
         elif not source.trains:
             self._end_evaluation()
 
@@ -135,6 +141,8 @@ class Steps:
         self._recorder.end()
         run.history.retired.clear()
         run.between_steps = True
+        if current.outlasts_pass:
+            self._end_epoch()
 
     # Within a step
 
@@ -384,6 +392,8 @@ class Steps:
 def _is_over(current: Delivery) -> bool:
     """Whether a call of the model begins another step, although no loader has given another batch."""
     source = current.source
+    if current.outlasts_pass:
+        return True
     if source.is_open and not source.is_read_ahead:
         return False
     if not (current.called or current.learned):
