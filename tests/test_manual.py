@@ -62,7 +62,8 @@ def test_code_and_links(page, tmp_path, monkeypatch):
 
 def with_the_check_of_the_architecture_page():
     (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    exec(block, {"__name__": "lightning_debugkit.learning.zero_rate"})
+    module = {"__name__": "lightning_debugkit.learning.zero_rate"}
+    exec(block, module)
     for rate, count in ((0, 1), (0.1, 0)):
         report = fit(Model(optimizer=partial(torch.optim.SGD, lr=rate)), max_epochs=16)
         assert alarms(report).count("zero-learning-rate") == count
