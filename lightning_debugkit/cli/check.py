@@ -73,13 +73,12 @@ class _Command:
     def _finish(self, outcome: Report | BaseException) -> NoReturn:
         """End the process here and now. The script's ``finally`` may save the model, and its ``except`` train again."""
         from lightning_debugkit.preflight.guard import GUARD
-        from lightning_debugkit.preflight.open_files import finish_archives
 
         status = 0  # on other ranks: a launcher kills all when one fails, also the first while it writes the report
         with GUARD.lifted():  # the script may log to a file
             if self._check.is_first_rank:
                 status = self._show(outcome)
-        finish_archives()
+        GUARD.finish_files()
         for name in _POOLS.intersection(sys.modules):
             sys.modules[name]._python_exit()
         shutil.rmtree(self._scratch, ignore_errors=True)

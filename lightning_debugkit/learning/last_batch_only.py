@@ -26,14 +26,16 @@ LAST_BATCH_ONLY = Code(
 )
 
 _SCALING = ("MulBackward", "DivBackward")
+_MAX_GROUP_SIZES = 3
 _ENOUGH_ODDS = 1000
+"""Against a loop that picks its hardest batch having picked the last one each time."""
 _MAX_ODDS_OF_ONE = 100
 
 
 class LastBatchOnlyMonitor(LearningMonitor):
     """Autograd numbers its nodes in order, which tells the batches that a loss comes from.
 
-    An ordinary loop turns it off with its first backward.
+    An ordinary loop turns it off with its second backward.
     """
 
     title = "training on the last batch only"
@@ -45,10 +47,8 @@ class LastBatchOnlyMonitor(LearningMonitor):
         self._had_backward = False
         self._graph_sizes: list[int] = []
         """The number of nodes of each batch that has had no backward."""
-        self._period = 0
-        """The batches that the first backward has come after."""
-        self._odds = 1
-        """Against a loop that picks its hardest batch having picked the last one each time."""
+        self._counts: list[int] = []
+        """The number of batches that each backward has come after."""
         self._hooks = ExitStack()
 
     def on_batch_start(self, step: Step) -> None:
@@ -60,14 +60,16 @@ class LastBatchOnlyMonitor(LearningMonitor):
     def on_loss(self, step: Step, loss: Tensor) -> None:
         if not self._on or step is not self.run.current_step:
             return
-        self.checked("at the first backward")
+        self.checked("in the first updates")
         count = len(self._graph_sizes) + 1
-        self._period = self._period or count
-        self._on = count == self._period > 1 and self._is_of_this_batch_alone(loss)
-        self._odds *= min(count, _MAX_ODDS_OF_ONE)
+        self._counts.append(count)
+        # An epoch's start and end may cut a group short. More variety is a loop that picks its batches.
+        is_regular = self._counts[-2:] != [1, 1] and len(set(self._counts)) <= _MAX_GROUP_SIZES
+        self._on = is_regular and bool(step.sources) and (count == 1 or self._is_of_this_batch_alone(loss))
+        odds_against_chance = min(count, _MAX_ODDS_OF_ONE) ** self._counts.count(count)
         self._had_backward = True
         self._forget_batches()
-        if self._on and self._odds >= _ENOUGH_ODDS:
+        if self._on and odds_against_chance >= _ENOUGH_ODDS:
             self._on = False
             message = f"the loop computes the loss of {count} batches, but backward() gets only the last one"
             self.reporter.emit(LAST_BATCH_ONLY.finding(message, location=self.users_line()), step)

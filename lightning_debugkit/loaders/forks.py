@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_debugkit.loaders.inspection import reachable
 
 _CONNECTIONS = {
-    *("h5py", "tables", "netCDF4", "lmdb", "gzip", "bz2", "lzma"),
+    *("h5py", "tables", "netCDF4", "lmdb", "shelve", "dbm", "gzip", "bz2", "lzma"),
     *("socket", "sqlite3", "psycopg", "psycopg2", "pymongo"),
 }
 """Their objects hold a file or a connection that two processes cannot use at once."""

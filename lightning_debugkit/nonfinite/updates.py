@@ -245,7 +245,7 @@ class NonFiniteUpdateMonitor(Monitor):
         hidden = loss is not None and not norms and ("DeepSpeed" in run.strategy or never_seen)
         bad = BadUpdate(
             step,
-            list(dict.fromkeys([*self._last_batches, update.step])),
+            sorted({*self._last_batches, update.step}, key=lambda batch: batch.number),
             loss,
             optimizer=update.optimizer,
             gradients=hidden or not (math.isfinite(sum(norms)) or self._only_huge(update, gradients, norms)),

@@ -1,4 +1,4 @@
-"""HDF5, zip and compressed files, which cannot be read if the process that writes them ends without closing them."""
+"""Archives, HDF5 and Parquet files, which cannot be read if the process that writes them never closes them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,20 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-_CLASSES = (("zipfile", "ZipFile"), ("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
+_CLASSES = (
+    ("pyarrow.parquet", "ParquetWriter", "file_handle.fileno"),
+    ("tarfile", "TarFile", "fileobj.fileno"),
+    ("zipfile", "_ZipWriteFile", "_fileobj.fileno"),
+    ("zipfile", "ZipFile", "fp.fileno"),
+    ("gzip", "GzipFile", "fileno"),
+    ("bz2", "BZ2File", "fileno"),
+    ("lzma", "LZMAFile", "fileno"),
+    ("compression.zstd", "ZstdFile", "fileno"),
+)
+"""Module, class and the way to the descriptor, in the order in which they must be closed."""
 _MAX_SECONDS = 60
 
 
@@ -20,10 +31,13 @@ class Archive(NamedTuple):
 
 def open_archives(instances: Callable[..., list[Any]]) -> Iterator[Archive]:
     """Those of this process. ``instances`` gives the live objects of some classes."""
-    kinds = [getattr(sys.modules[module], name) for module, name in _CLASSES if module in sys.modules]
-    for item in instances(*kinds):
-        with suppress(AttributeError, OSError, ValueError):  # it is closed, or in memory
-            yield Archive(getattr(item, "fp", item).fileno(), item.close)
+    ways = {getattr(sys.modules[module], name): way for module, name, way in _CLASSES if module in sys.modules}
+    items = instances(*ways)
+    for kind, way in ways.items():
+        for item in items:
+            with suppress(AttributeError, OSError, ValueError):  # it is closed, or in memory
+                if isinstance(item, kind):
+                    yield Archive(attrgetter(way)(item)(), item.close)
     if h5py := sys.modules.get("h5py"):
         # A dataset keeps its file open, also when the File object is gone.
         for part in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET):

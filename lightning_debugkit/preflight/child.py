@@ -34,6 +34,7 @@ from lightning_debugkit.loaders.forks import reopen_files
 from lightning_debugkit.loaders.inspection import reachable
 from lightning_debugkit.machine import exit_name
 from lightning_debugkit.preflight import open_files
+from lightning_debugkit.preflight.guard import GUARD
 from lightning_debugkit.run import rng
 from lightning_debugkit.trees import is_a
 
@@ -172,7 +173,7 @@ def _serve(prepare: Callable[[], None], work: Callable[[], Any], folder: Path, p
         (folder / _RESULT).write_bytes(outcome)
         sys.stdout.flush()
         sys.stderr.flush()
-        open_files.finish_archives()
+        GUARD.finish_files()
     finally:
         os._exit(0)
 

@@ -28,7 +28,7 @@ from typing import Any, Self
 from lightning_debugkit import source
 from lightning_debugkit.findings import listed, short_path, text_of
 from lightning_debugkit.patches import Patch
-from lightning_debugkit.preflight.open_files import OpenFiles
+from lightning_debugkit.preflight.open_files import OpenFiles, finish_archives, finish_shelves
 from lightning_debugkit.preflight.scratch import Refused, ScratchFiles
 from lightning_debugkit.run.exceptions import chain
 
@@ -109,6 +109,8 @@ class FileGuard:
     def __init__(self) -> None:
         self.on = False
         self.scratch = ScratchFiles("")
+        self.before_shared_write: Callable[[], None] | None = None
+        """Called before a file is opened for writing that another process may be writing too."""
         self._open_files = OpenFiles()
         self._thread = _ThreadState()
         self._installed = False
@@ -144,6 +146,12 @@ class FileGuard:
     def protect_open_files(self) -> None:
         with self._busy():
             self._open_files.find_more(self.scratch, self._is_free)
+
+    def finish_files(self) -> None:
+        """Before this process ends without closing its files."""
+        with self._busy():
+            finish_shelves(self.scratch)
+            finish_archives()
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -227,6 +235,8 @@ class FileGuard:
             return original(*args, **kwargs)  # it is left to the audit hook
         given = args[position + 1] if len(args) > position + 1 else kwargs.get("flags", kwargs.get("mode", "r"))
         flags = _flags_of(mode or given)
+        if self.before_shared_write and flags & _WRITING and self._may_be_shared(path, flags):
+            self.before_shared_write()
         if full := self._guarded(path, writing=bool(flags & _WRITING)):
             with self._busy():
                 place = self.scratch.for_writing(full, flags) if flags & _WRITING else self.scratch.for_reading(full)
@@ -235,6 +245,13 @@ class FileGuard:
             else:
                 args = (*args[:position], place, *args[position + 1 :])
         return original(*args, **kwargs)
+
+    def _may_be_shared(self, path: object, flags: int) -> bool:
+        """A new file that is written from its start is rather one sample's own."""
+        if self._thread.busy or not isinstance(path, str | bytes | os.PathLike):
+            return False
+        is_rewritten = flags & (os.O_TRUNC | os.O_EXCL)
+        return not self._is_free(self._absolute(path)) and (not is_rewritten or os.path.isfile(path))
 
     def _change(self, change: Function, original: Function, /, path: object, *args: object, **kwargs: object) -> None:
         if kwargs.get("dir_fd") is None and (full := self._guarded(path)):

@@ -38,6 +38,7 @@ class OpenFiles:
             switch(on)
 
     def find_more(self, scratch: ScratchFiles, is_free: Callable[[str], bool]) -> None:
+        finish_shelves(scratch)
         paths = {descriptor: path for descriptor, path in _writable_files().items() if not is_free(path)}
         for descriptor in finish_archives(paths):
             _point_at_copy(descriptor, paths.pop(descriptor), scratch)
@@ -85,6 +86,14 @@ def finish_archives(paths: dict[int, str] | None = None) -> set[int]:
         flush_all()
         archives.call_in_fork([*(archive.close for archive in found), flush_all])
     return {archive.descriptor for archive in found}
+
+
+def finish_shelves(scratch: ScratchFiles) -> None:
+    """``shelve`` may write its index only when it is closed. One that a step has changed no longer fits its files."""
+    for shelf in _instances(dumb._Database) if (dumb := sys.modules.get("dbm.dumb")) else ():
+        paths = [os.path.realpath(os.fsdecode(path)) for path in (shelf._datfile, shelf._dirfile) if path]
+        if not any(path in scratch.places for path in paths):
+            shelf.sync()
 
 
 def _flush(streams: list[io.IOBase]) -> None:

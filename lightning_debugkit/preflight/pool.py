@@ -23,6 +23,7 @@ from lightning_debugkit.machine import exit_name
 from lightning_debugkit.preflight.batches import Batches, BatchMaker
 from lightning_debugkit.preflight.guard import GUARD
 from lightning_debugkit.preflight.reader import NO_SAMPLE, Fault, Inspection, Reader, Result, Task
+from lightning_debugkit.preflight.shared_writes import SharedWrites
 from lightning_debugkit.preflight.worker import Unsendable, Worker, stop_workers
 from lightning_debugkit.rerun.stand_ins import TimedOut
 from lightning_debugkit.rerun.time_limit import time_limit
@@ -61,6 +62,8 @@ class ReaderPool:
         self._asked_count = count
         method = "fork" if isinstance(context, str) else context.get_start_method()
         self._resources = resources_of(method, config.max_workers, on_node)
+        adds_workers = method == "fork" and not isinstance(context, str) and not maker.num_workers
+        self._writes = SharedWrites() if adds_workers and not maker.streaming else None
         self._position = NO_SAMPLE
         self._has_loaded = False
         self._has_tried_here = False
@@ -169,10 +172,12 @@ class ReaderPool:
         for number in {*range(self._wanted), *self._workers}:
             worker = self._workers.get(number)
             if not (worker and worker.task) and (task := self._next_task(number)):
-                self._workers[number] = worker = worker or Worker(self.context, self._maker, number)
+                self._workers[number] = worker = worker or Worker(self.context, self._maker, number, self._writes)
                 worker.give(task)
         signs = [sign for worker in self._busy() for sign in worker.signs]
         ready = multiprocessing.connection.wait(signs, seconds) if signs else []
+        if self._writes and self._writes.seen:
+            self._leave_workers("loading a sample writes to a file that other samples may use")
         for worker in self._busy():
             if worker.task and worker.number in self._workers:
                 self._collect(worker, worker.task, is_ready=any(sign in ready for sign in worker.signs))

@@ -28,7 +28,9 @@ from lightning_debugkit.loaders.worker_died import could_not_start
 from lightning_debugkit.loaders.worker_status import FINISH_SECONDS, IDLE, WorkerStatus, whereabouts
 from lightning_debugkit.preflight.batches import BatchMaker
 from lightning_debugkit.preflight.guard import GUARD
+from lightning_debugkit.preflight.open_files import finish_archives
 from lightning_debugkit.preflight.reader import Fault, Reader, Result, Task
+from lightning_debugkit.preflight.shared_writes import SharedWrites
 from lightning_debugkit.rerun.redirect import OnHost
 
 _LOOK_SECONDS = 0.25
@@ -45,12 +47,12 @@ class Unsendable(Exception):
 class Worker:
     """One process, and the task that it has in hand."""
 
-    def __init__(self, context: Any, maker: BatchMaker, number: int) -> None:
+    def __init__(self, context: Any, maker: BatchMaker, number: int, writes: SharedWrites | None) -> None:
         self.number = number
         self.task: Task | None = None
         self.status = WorkerStatus(context, 1)
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, self.status, maker, number), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, self.status, maker, number, writes), daemon=True)
         with GUARD.lifted():
             self.process.start()
         theirs.close()
@@ -129,12 +131,15 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-def _serve(connection: Connection, status: WorkerStatus, maker: BatchMaker, number: int) -> None:
+def _serve(
+    connection: Connection, status: WorkerStatus, maker: BatchMaker, number: int, writes: SharedWrites | None
+) -> None:
     def announce(position: int) -> None:
-        if status.stopping.value:
+        if status.stopping.value or (writes and writes.seen):
             raise _Stop
         status.states[0] = position
 
+    GUARD.before_shared_write = writes.begin if writes else None
     _leave_signals_to_the_parent()
     if sys.platform == "linux":
         reopen_files(also_writable=True)
@@ -161,7 +166,12 @@ def _serve(connection: Connection, status: WorkerStatus, maker: BatchMaker, numb
             except Exception as error:
                 reply = dumps(Unsendable(first_line(error)))
             status.states[0] = IDLE
+            if writes and writes.seen:
+                break
             connection.send_bytes(reply)
+    if writes and writes.seen:
+        finish_archives()
+        writes.end()
 
 
 def _act_as_worker(maker: BatchMaker, number: int) -> None:

@@ -240,6 +240,67 @@ def test_a_pass_whose_losses_are_added_up_is_training(column, value, code):
     assert (finding.code, finding.stage, finding.epoch, finding.samples) == (code, "train", 2, [SAMPLE])
 
 
+def with_accuracy_on_the_training_set(model, optimizer, train):
+    for inputs, labels in train:
+        update(optimizer, F.cross_entropy(model(inputs), labels))
+    model.eval()
+    for inputs, _ in train:
+        model(inputs)
+    model.train()
+
+
+def with_a_penalty_after_the_pass(model, optimizer, train):
+    for inputs, labels in train:
+        update(optimizer, F.cross_entropy(model(inputs), labels))
+    update(optimizer, sum(weight.square().sum() for weight in model.parameters()))
+
+
+def with_a_second_loader_within_the_step(model, optimizer, train):
+    other = batches(*rows(16))
+    for inputs, labels in train:
+        loss = F.cross_entropy(model(inputs), labels)
+        update(optimizer, loss + model(next(iter(other))[0]).square().mean())
+
+
+def with_own_prefetching(model, optimizer, train):
+    for (inputs, labels), _ in itertools.pairwise(itertools.chain(train, [None])):
+        update(optimizer, F.cross_entropy(model(inputs), labels))
+
+
+def with_a_state_from_batch_to_batch(model, optimizer, train):
+    state = total = 0
+    for number, (inputs, labels) in enumerate(train, 1):
+        state = model(inputs + F.pad(state, (0, 4)) if number % 4 != 1 else inputs)
+        total = total + F.cross_entropy(state, labels)
+        if number % 4 == 0:
+            update(optimizer, total)
+            total = 0
+
+
+@pytest.mark.parametrize(
+    "one_epoch",
+    [
+        with_accuracy_on_the_training_set,
+        with_a_penalty_after_the_pass,
+        with_a_second_loader_within_the_step,
+        with_own_prefetching,
+        with_a_state_from_batch_to_batch,
+    ],
+)
+def test_the_epoch_and_batch_of_a_finding(one_epoch):
+    model, (x, y) = network(), rows()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    train = batches(x, y)
+    with pytest.raises(DebugKitError) as caught, watch(model, optimizer):
+        for epoch in range(4):
+            if epoch == 2:
+                x[SAMPLE] = torch.nan
+            one_epoch(model, optimizer, train)
+    finding = caught.value.finding
+    assert (finding.stage, finding.epoch, finding.batch_idx) == ("train", 2, SAMPLE // 8)
+    assert finding.samples in ([SAMPLE], [])
+
+
 def test_a_scaler_that_skips_every_step_does_not_hide_the_nan():
     model, (x, y) = nn.Linear(8, 4), rows(256)
     x[:, 0] = torch.nan

@@ -70,6 +70,13 @@ def backward_under_the_condition_for_accumulating(model, optimizer, batches):
             update(optimizer, loss / 4)
 
 
+def backward_from_the_first_batch_on(model, optimizer, batches):
+    for index, (x, y) in enumerate(batches):
+        loss = CE(model(x), y)
+        if index % 4 == 0:
+            update(optimizer, loss)
+
+
 @pytest.mark.parametrize(
     ("epoch", "count"),
     [
@@ -77,6 +84,7 @@ def backward_under_the_condition_for_accumulating(model, optimizer, batches):
         (dedented_with_validation, 20),
         (dedented_with_scaler, 20),
         (backward_under_the_condition_for_accumulating, 4),
+        (backward_from_the_first_batch_on, 4),
     ],
 )
 def test_it_names_the_backward(epoch, count):
@@ -198,6 +206,17 @@ def replay_buffer(model, optimizer, batches):
     update(optimizer, CE(model(x), y))
 
 
+def gradient_cache(model, optimizer, batches):
+    for x, y in batches:
+        with torch.no_grad():
+            scores = model(x)
+        optimizer.zero_grad()
+        CE(scores.requires_grad_(), y).backward()
+        for part, gradient in zip(x.split(8), scores.grad.split(8), strict=True):
+            (model(part) * gradient).sum().backward()
+        optimizer.step()
+
+
 def maml(model, optimizer, batches):
     fast = dict(model.named_parameters())
     for x, y in batches:
@@ -246,6 +265,7 @@ def first_order_maml_on_a_copy(model, optimizer, batches):
         hardest_batch,
         warms_up_a_state,
         replay_buffer,
+        gradient_cache,
         maml,
         first_order_maml,
         first_order_maml_on_a_copy,

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_debugkit.adapters.plain import objects
 from lightning_debugkit.adapters.plain.batches import NO_LOADER, Delivery, Pass, combined, shuffles
+from lightning_debugkit.adapters.plain.epochs import EpochCount
 from lightning_debugkit.adapters.plain.rerun_target import KeptCall, fields_of
 from lightning_debugkit.adapters.plain.session import PlainSession
 from lightning_debugkit.run.exceptions import may_come_of_nan
@@ -52,7 +53,9 @@ class Steps:
         self._current: Delivery | None = None
         self._training_started = False
         self._evaluating = False
-        self._unloaded_batches = 0
+        self._next_index = 0
+        """The batch index of a training step that no loader has given a batch."""
+        self._epochs = EpochCount()
         self._last_trained: Step | None = None
         self._since_update: deque[Step] = deque()
         self._without_backward: deque[Step] = deque(maxlen=_MOST_BATCHES)
@@ -72,7 +75,8 @@ class Steps:
     # Batches
 
     def begin_pass(self, loader: DataLoader[Any]) -> Pass:
-        self._drop_batches()
+        if not self._is_within_step(loader):
+            self._drop_batches()
         trains = self.run.module.training or id(loader.dataset) in self._trained_datasets
         trains |= shuffles(loader) and not self.has_trained  # a pretrained model is loaded in eval mode
         source = Pass(loader, trains and torch.is_grad_enabled())
@@ -84,7 +88,7 @@ class Steps:
         current = self._current
         if current is not None and current.source is source and current.awaits_backward and not self._waiting:
             current.outlasts_pass = True
-        else:
+        elif not self._is_within_step(source.loader):
             self._drop_batches()
         self.run.batches_seen[id(source.loader)] = source.delivered
         if source is self.epoch:
@@ -107,6 +111,8 @@ class Steps:
         source = delivery.source
         if self._current is not None and self._current.awaits_backward and self._current.source is source:
             self._waiting = [delivery]
+            return
+        if self._is_within_step(source.loader):
             return
         self.end_step()
         if source.is_read_ahead:
@@ -263,6 +269,13 @@ class Steps:
                 current.step.phase = Phase.STEP
             self._events.on_step_error(current.step, error)
 
+    def _is_within_step(self, loader: DataLoader[Any]) -> bool:
+        """Whether the loop turns to this other loader between a step's forward and its backward."""
+        current = self._current
+        if current is None or not current.awaits_backward or current.source.loader is loader:
+            return False
+        return current.source.is_open and self.run.module.training and torch.is_grad_enabled()
+
     def _drop_batches(self) -> None:
         self.end_step()
         self._unused = None
@@ -277,9 +290,7 @@ class Steps:
 
     def _begin_without_loader(self, batch: object, stage: Stage) -> Delivery:
         self.end_step()
-        delivery = Delivery(Step(), batch, batch, index=self._unloaded_batches)
-        self._unloaded_batches += stage is Stage.TRAIN
-        return self._begin(delivery, stage)
+        return self._begin(Delivery(Step(), batch, batch, index=self._next_index), stage)
 
     def _begin(self, delivery: Delivery, stage: Stage) -> Delivery:
         run = self.run
@@ -290,6 +301,7 @@ class Steps:
             after_evaluation = self._evaluating or (run.stage is Stage.PREDICT and not run.module.training)
             self._end_evaluation()
             self._enter_epoch(delivery.source)
+            self._next_index = delivery.index + 1
         self._evaluating |= stage is Stage.VALIDATE
         run.stage = stage
         run.next_step = step
@@ -321,6 +333,7 @@ class Steps:
             self.has_trained = True
             if not self.run.optimizers:
                 self.session.find_optimizers(self._given_optimizers)
+        self._epochs.has_trained = True
         if not source.has_trained:
             source.trains = source.has_trained = True
             self._trained_datasets.add(id(source.loader.dataset))
@@ -345,7 +358,7 @@ class Steps:
         current.step.stage = self.run.stage = Stage.VALIDATE
         self._evaluating = True
         if current.source is self.epoch:
-            self.run.epoch -= self.has_trained
+            self.run.epoch += self._epochs.end()
             self.epoch = None
 
     def _enter_epoch(self, source: Pass) -> None:
@@ -355,9 +368,8 @@ class Steps:
         self._end_epoch()
         if source is not NO_LOADER:
             run.plan = run.plan._replace(batches=run.batches_of(source.loader))
-        if self._training_started:
-            run.epoch += self.has_trained
-        else:
+        run.epoch += self._epochs.begin(has_loader=source is not NO_LOADER)
+        if not self._training_started:
             self._training_started = True
             self.session.find_optimizers(self._given_optimizers)
             self.session.start_training()
@@ -367,6 +379,8 @@ class Steps:
     def _end_epoch(self) -> None:
         if self.epoch is not None and self.has_trained:
             self._events.on_train_epoch_end()
+        if self.epoch is not None:
+            self.run.epoch += self._epochs.end()
         self.epoch = None
 
     def _end_evaluation(self) -> None:
@@ -385,6 +399,7 @@ class Steps:
         is_of_unused = any(fields_of(inputs, unused.batch)) and not any(fields_of(inputs, current.batch))
         if is_of_unused and current.source is not NO_LOADER:
             current.source.is_read_ahead = True
+            self._next_index = unused.index
             why = "the loop fetches batches ahead of its steps, so samples are given by their position in the batch"
             self.run.reporter.not_checked("the indices of samples", why)
 
