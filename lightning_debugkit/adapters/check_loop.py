@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_debugkit.adapters.import_hook import when_imported
 from lightning_debugkit.adapters.plain import objects
 from lightning_debugkit.adapters.plain.batches import Batches, Pass
 from lightning_debugkit.adapters.plain.loop import Loop
 from lightning_debugkit.config import KitConfig
 from lightning_debugkit.findings import listed
+from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.patches import Patch
 from lightning_debugkit.preflight.guard import GUARD
 from lightning_debugkit.preflight.request import Request

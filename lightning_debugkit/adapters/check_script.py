@@ -10,7 +10,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from lightning_debugkit.adapters.import_hook import when_imported
+from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.patches import Patch
 
 if TYPE_CHECKING:

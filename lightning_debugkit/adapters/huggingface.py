@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_debugkit.adapters.import_hook import when_imported
 from lightning_debugkit.adapters.plain.batches import NO_LOADER, Delivery
 from lightning_debugkit.adapters.plain.loop import Loop
+from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.learning.base import largest_setting
 from lightning_debugkit.patches import Patch
 from lightning_debugkit.run.abilities import Checkpoints, Resume

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from lightning_debugkit import environment_options
 from lightning_debugkit.adapters.huggingface import HuggingFace
-from lightning_debugkit.adapters.import_hook import when_imported
 from lightning_debugkit.adapters.plain.loop import Loop
 from lightning_debugkit.config import KitConfig
 from lightning_debugkit.config_file import read_config
 from lightning_debugkit.findings import DebugKitError
+from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.loaders.worker_start import stop_if_importing_main
 from lightning_debugkit.patches import Patch
 from lightning_debugkit.report import console

@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from types import ModuleType
 
-from lightning_debugkit.adapters.import_hook import when_imported
 from lightning_debugkit.cli import CommandError
 from lightning_debugkit.environment_options import VARIABLE, WATCHED_VARIABLE, config_path
 from lightning_debugkit.findings import one_line
+from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.options import ConfigError, as_switch
 
 

@@ -1,4 +1,4 @@
-"""Archives, HDF5 and Parquet files, which cannot be read if the process that writes them never closes them."""
+"""Archives and HDF5 files, which cannot be read if the process that writes them never closes them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 _CLASSES = (
-    ("pyarrow.parquet", "ParquetWriter", "file_handle.fileno"),
     ("tarfile", "TarFile", "fileobj.fileno"),
     ("zipfile", "_ZipWriteFile", "_fileobj.fileno"),
     ("zipfile", "ZipFile", "fp.fileno"),
     ("gzip", "GzipFile", "fileno"),
     ("bz2", "BZ2File", "fileno"),
     ("lzma", "LZMAFile", "fileno"),
-    ("compression.zstd", "ZstdFile", "fileno"),
 )
 """Module, class and the way to the descriptor, in the order in which they must be closed."""
 _MAX_SECONDS = 60

@@ -17,9 +17,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
@@ -27,6 +26,7 @@ from typing import Any, Self
 
 from lightning_debugkit import source
 from lightning_debugkit.findings import listed, short_path, text_of
+from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.patches import Patch
 from lightning_debugkit.preflight.open_files import OpenFiles, finish_archives, finish_shelves
 from lightning_debugkit.preflight.scratch import Refused, ScratchFiles
@@ -54,6 +54,8 @@ _OPENERS: list[tuple[str, str, int, str, str]] = [
     ("safetensors:", "safe_open", 0, "filename", "r"),
     ("numpy:lib._datasource", "open", 0, "path", _MODE_FOLLOWS),
     ("tokenizers:Tokenizer", "save", 1, "path", "w"),
+    ("tables:", "open_file", 0, "filename", _MODE_FOLLOWS),
+    ("pyarrow.parquet:ParquetWriter", "__init__", 1, "where", "w"),
     ("cv2:", "imwrite", 0, "filename", "w"),
     ("cv2:", "imread", 0, "filename", "r"),
     ("h5py:File", "__init__", 1, "name", _MODE_FOLLOWS),
@@ -67,7 +69,7 @@ _CHANGES: dict[str, Callable[[ScratchFiles, str], object]] = {
     **dict.fromkeys(("chmod", "chown", "chflags", "utime", "setxattr", "removexattr"), ScratchFiles.for_reading),
 }
 FILE_CALLS = Patch(
-    "os, io, sqlite3, torch, safetensors, NumPy, tokenizers, OpenCV, h5py",
+    "os, io, sqlite3, torch, safetensors, NumPy, tokenizers, OpenCV, h5py, PyTables, pyarrow",
     " ".join(sorted({*(row[1] for row in _OPENERS), *_CHANGES, "rename", "replace", "listdir", "scandir"})),
     "the process of `check`",
     "What steps and hooks change goes to a scratch folder, and is found there again. An audit hook can only refuse.",
@@ -114,6 +116,7 @@ class FileGuard:
         self._open_files = OpenFiles()
         self._thread = _ThreadState()
         self._installed = False
+        self._import_hooks = ExitStack()
         self._paused = False
         """Whether all threads may change files, as in a process that loads samples."""
         self._free: list[str] = []
@@ -316,8 +319,6 @@ class FileGuard:
     def _install(self) -> None:
         self._installed = True
         sys.dont_write_bytecode = True
-        with suppress(ImportError):
-            import_module("safetensors")  # transformers imports it only when it saves
         handlers: dict[tuple[str, str], Function] = {
             **{row[:2]: partial(self._open, *row[2:]) for row in _OPENERS},
             **{("os:", name): partial(self._change, change) for name, change in _CHANGES.items()},
@@ -327,10 +328,16 @@ class FileGuard:
             ("os:", "scandir"): partial(self._list, True),
         }
         patches = {}
-        for (owner, name), handler in handlers.items():
-            if owner.partition(":")[0] in sys.modules and hasattr(resolve_name(owner), name):
-                patch = FILE_CALLS.install(resolve_name(owner), handler, name)
-                patches[id(patch.__wrapped__)] = patch
+
+        def patch_module(module_name: str, _: ModuleType) -> None:
+            for (owner, name), handler in handlers.items():
+                if owner.partition(":")[0] == module_name and hasattr(resolve_name(owner), name):
+                    patch = FILE_CALLS.install(resolve_name(owner), handler, name)
+                    patches[id(patch.__wrapped__)] = patch
+
+        # pandas and transformers import a writer only when they save.
+        for module_name in {owner.partition(":")[0] for owner, _ in handlers}:
+            self._import_hooks.enter_context(when_imported(module_name, partial(patch_module, module_name)))
         PROCESSES.install(ProcessPoolExecutor, self._submit, "submit")
         if posix := sys.modules.get("_posixsubprocess"):
             PROCESSES.install(posix, self._start_program, "fork_exec")

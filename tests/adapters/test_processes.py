@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_debugkit import DebugKitError, Report, watch
-from lightning_debugkit.adapters.import_hook import when_imported
+from lightning_debugkit.import_hook import when_imported
 from tests.helpers import alarms, only
 from tests.processes import Process, debugkit, fresh, write_script
 from tests.replay.on_sim import NEEDS_SIM, in_own_process, simulator

@@ -169,3 +169,22 @@ def test_samples_with_a_cache_file_each_stay_in_workers():
 
     report = check(trainer(), Model(), DataLoader(OwnFiles(None), 8), steps=2, workers=3)
     assert report.checked[f"{summary.SAMPLES}train loader)"].endswith("in workers")
+
+
+def test_a_writer_that_is_first_imported_in_a_step():
+    script = write_script("""
+        import sys
+        from tests.helpers import Model, loader, trainer
+
+        class Saving(Model):
+            def on_train_batch_end(self, *_):
+                import h5py
+
+                h5py.File("data.h5", "w").close()
+
+        assert "h5py" not in sys.modules
+        trainer().fit(Saving(), loader())
+    """)
+    status, output = debugkit("check", "--steps=2", "--workers=1", script)
+    assert status == 0, output
+    assert_stored("old")

@@ -16,7 +16,7 @@ from lightning_debugkit.source import is_library_file
 T = TypeVar("T")
 
 _IMPORT = Patch(
-    "the import of torch, Lightning, Accelerate or transformers",
+    "the import of torch, Lightning, Accelerate, transformers or a file format's library",
     "exec_module",
     "`watch` and the commands",
     "Adapts to a package only when the script imports it, through an entry in `sys.meta_path`.",
