@@ -238,7 +238,8 @@ class FileGuard:
             return original(*args, **kwargs)  # it is left to the audit hook
         given = args[position + 1] if len(args) > position + 1 else kwargs.get("flags", kwargs.get("mode", "r"))
         flags = _flags_of(mode or given)
-        if self.before_shared_write and flags & _WRITING and self._may_be_shared(path, flags):
+        is_text_log = name == "file" and given in ("a", "at")  # any number of processes may append lines
+        if self.before_shared_write and flags & _WRITING and not is_text_log and self._may_be_shared(path, flags):
             self.before_shared_write()
         if full := self._guarded(path, writing=bool(flags & _WRITING)):
             with self._busy():
