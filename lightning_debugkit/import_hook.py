@@ -19,7 +19,8 @@ _IMPORT = Patch(
     "the import of torch, Lightning, Accelerate, transformers or a file format's library",
     "exec_module",
     "`watch` and the commands",
-    "Adapts to a package only when the script imports it, through an entry in `sys.meta_path`.",
+    "Adapts to a package only when the script imports it, through an entry in `sys.meta_path`. "
+    "The process of `check()` has it too.",
 )
 
 

@@ -73,8 +73,8 @@ class NoGradientMonitor(CallMonitor):
         self._cuts: GraphCuts | None = None
         self._numbers: dict[tuple[Location | None, int], list[Term]] = defaultdict(list)
         self._terms: list[Term] = []
-        self._hollow_losses = 0
-        self._hollow_cut: Cut | None = None
+        self._detached_losses = 0
+        self._loss_cut: Cut | None = None
         """Why this step's loss reaches no weight. A later backward may pass its gradient on, as GradCache does."""
         self._fatal_cut: Cut | None = None
 
@@ -89,8 +89,8 @@ class NoGradientMonitor(CallMonitor):
                 self._terms += self._cuts.lost_terms(call.args[0])
 
     def on_loss(self, step: Step, loss: Tensor) -> None:
-        if self._hollow_cut is not None and reaches_parameter(loss):
-            self._hollow_cut = None
+        if self._loss_cut is not None and reaches_parameter(loss):
+            self._loss_cut = None
         if self._cuts is None:
             return
         if not loss.requires_grad:  # backward is about to fail, unless this is a copy without the GradScaler's scale
@@ -98,17 +98,17 @@ class NoGradientMonitor(CallMonitor):
         elif self._cuts.is_live(loss) or reaches_parameter(loss):
             self._terms += self._cuts.lost_terms(loss)
         elif (cut := self._cuts.cause(loss)) and loss.any():
-            self._hollow_cut = cut
+            self._loss_cut = cut
 
     def after_backward(self, step: Step) -> None:
         if self._probe is None:  # a further loss of this step is computed unseen
             self._cuts = None
 
     def before_update(self, step: Step, optimizer: Optimizer) -> None:
-        self._report_hollow_loss(step)
+        self._report_detached_loss(step)
 
     def on_batch_end(self, step: Step) -> None:
-        self._report_hollow_loss(step)
+        self._report_detached_loss(step)
         terms = self._terms
         self._terms = []
         self._cuts = self._fatal_cut = None
@@ -143,12 +143,12 @@ class NoGradientMonitor(CallMonitor):
             return None
         return self.reporter.record(finding, self.run.current_step, Effect.FATAL)
 
-    def _report_hollow_loss(self, step: Step) -> None:
-        if (cut := self._hollow_cut) is None:
+    def _report_detached_loss(self, step: Step) -> None:
+        if (cut := self._loss_cut) is None:
             return
-        self._hollow_cut = None
-        self._hollow_losses += 1
-        if self._hollow_losses > 1:  # once, it may be a way to skip a batch
+        self._loss_cut = None
+        self._detached_losses += 1
+        if self._detached_losses > 1:  # once, it may be a way to skip a batch
             self.emit_once(_detached(cut), step)
         else:
             self.follow_next_step()

@@ -1,4 +1,4 @@
-"""Archives and HDF5 files, which cannot be read if the process that writes them never closes them."""
+"""Archives, HDF5 files and shelves, which cannot be read if the process that writes them never closes them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import psutil
+
+from lightning_debugkit.preflight.open_files import flush_all, instances, writable_files
+from lightning_debugkit.preflight.scratch import ScratchFiles
 
 _CLASSES = (
     ("tarfile", "TarFile", "fileobj.fileno"),
@@ -27,8 +32,35 @@ class Archive(NamedTuple):
     close: Callable[[], None]
 
 
-def open_archives(instances: Callable[..., list[Any]]) -> Iterator[Archive]:
-    """Those of this process. ``instances`` gives the live objects of some classes."""
+def finish_archives(paths: dict[int, str]) -> set[int]:
+    """Leave the archives among these open files on disk as if they were closed now.
+
+    Returns their descriptors, which must write no more. What the parent process has open is for it to close.
+    """
+    if not paths or sys.platform != "linux":
+        return set()
+    inherited: set[str] = set()
+    with suppress(psutil.Error):
+        inherited = set(writable_files(os.getppid()).values())
+    own = {descriptor for descriptor, path in paths.items() if path not in inherited}
+    found = [archive for archive in _open_archives() if archive.descriptor in own]
+    if found:
+        flush_all()
+        _call_in_fork([*(archive.close for archive in found), flush_all])
+    return {archive.descriptor for archive in found}
+
+
+def finish_shelves(scratch: ScratchFiles) -> None:
+    """``shelve`` may write its index only when it is closed. One that a step has changed no longer fits its files."""
+    if (dumb := sys.modules.get("dbm.dumb")) is None:
+        return
+    for shelf in instances(dumb._Database):
+        paths = [os.path.realpath(os.fsdecode(path)) for path in (shelf._datfile, shelf._dirfile) if path]
+        if not any(path in scratch.places for path in paths):
+            shelf.sync()
+
+
+def _open_archives() -> Iterator[Archive]:
     ways = {getattr(sys.modules[module], name): way for module, name, way in _CLASSES if module in sys.modules}
     items = instances(*ways)
     for kind, way in ways.items():
@@ -44,7 +76,7 @@ def open_archives(instances: Callable[..., list[Any]]) -> Iterator[Archive]:
                 yield Archive(file.id.get_vfd_handle(), file.close)
 
 
-def call_in_fork(calls: Iterable[Callable[[], None]]) -> None:
+def _call_in_fork(calls: Iterable[Callable[[], None]]) -> None:
     """Let the calls finish their files, while this process's objects stay open."""
     if child := os.fork():
         os.waitpid(child, 0)

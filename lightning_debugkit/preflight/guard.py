@@ -28,7 +28,8 @@ from lightning_debugkit import source
 from lightning_debugkit.findings import listed, short_path, text_of
 from lightning_debugkit.import_hook import when_imported
 from lightning_debugkit.patches import Patch
-from lightning_debugkit.preflight.open_files import OpenFiles, finish_archives, finish_shelves
+from lightning_debugkit.preflight.archives import finish_archives, finish_shelves
+from lightning_debugkit.preflight.open_files import OpenFiles, point_at_copy, writable_files
 from lightning_debugkit.preflight.scratch import Refused, ScratchFiles
 from lightning_debugkit.run.exceptions import chain
 
@@ -148,13 +149,17 @@ class FileGuard:
 
     def protect_open_files(self) -> None:
         with self._busy():
-            self._open_files.find_more(self.scratch, self._is_free)
+            finish_shelves(self.scratch)
+            paths = {descriptor: path for descriptor, path in writable_files().items() if not self._is_free(path)}
+            for descriptor in finish_archives(paths):
+                point_at_copy(descriptor, paths.pop(descriptor), self.scratch)
+            self._open_files.find_more(paths, self.scratch, self._is_free)
 
     def finish_files(self) -> None:
         """Before this process ends without closing its files."""
         with self._busy():
             finish_shelves(self.scratch)
-            finish_archives()
+            finish_archives(writable_files())
 
     @contextmanager
     def lifted(self) -> Iterator[None]:

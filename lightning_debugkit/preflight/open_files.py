@@ -16,7 +16,6 @@ from typing import Any
 
 import psutil
 
-from lightning_debugkit.preflight import archives
 from lightning_debugkit.preflight.scratch import Refused, ScratchFiles
 
 _MAP_FIXED = 0x10
@@ -37,17 +36,14 @@ class OpenFiles:
         for switch in self._switches.values():
             switch(on)
 
-    def find_more(self, scratch: ScratchFiles, is_free: Callable[[str], bool]) -> None:
-        finish_shelves(scratch)
-        paths = {descriptor: path for descriptor, path in _writable_files().items() if not is_free(path)}
-        for descriptor in finish_archives(paths):
-            _point_at_copy(descriptor, paths.pop(descriptor), scratch)
-        for stream in _instances(io.FileIO) if paths else ():
+    def find_more(self, paths: dict[int, str], scratch: ScratchFiles, is_free: Callable[[str], bool]) -> None:
+        """``paths`` are those of the user's files that are open for writing, by descriptor."""
+        for stream in instances(io.FileIO) if paths else ():
             if not stream.closed and stream.writable() and stream.fileno() in paths and stream not in self._switches:
                 real = os.dup(stream.fileno())
                 self._switches[stream] = _stream_switch(stream, real, paths[stream.fileno()], scratch)
                 self._switched |= {stream.fileno(), real}
-        connections = _instances(sqlite3.Connection) if paths else []
+        connections = instances(sqlite3.Connection) if paths else []
         for connection in connections:
             self._switches[connection] = partial(_make_read_only, connection)
         for row in _shared_maps():
@@ -59,41 +55,14 @@ class OpenFiles:
         for descriptor, path in paths.items() if sys.platform == "linux" else ():
             has_switch = descriptor in self._switched or path in self.mapped
             if not has_switch and not (connections and _may_be_sqlite(descriptor, path)):
-                _point_at_copy(descriptor, path, scratch)
+                point_at_copy(descriptor, path, scratch)
         self.protect(True)
 
 
 def flush_all() -> None:
     """Write out what the file objects of this process have buffered."""
-    if _writable_files():
-        _flush(_instances(*_STREAMS))
-
-
-def finish_archives(paths: dict[int, str] | None = None) -> set[int]:
-    """Leave the archives on disk as if they were closed now, since a check's process never closes them.
-
-    Returns their descriptors, which must write no more. What the parent process has open is for it to close.
-    """
-    paths = _writable_files() if paths is None else paths
-    if not paths or sys.platform != "linux":
-        return set()
-    inherited: set[str] = set()
-    with suppress(psutil.Error):
-        inherited = set(_writable_files(os.getppid()).values())
-    own = {descriptor for descriptor, path in paths.items() if path not in inherited}
-    found = [archive for archive in archives.open_archives(_instances) if archive.descriptor in own]
-    if found:
-        flush_all()
-        archives.call_in_fork([*(archive.close for archive in found), flush_all])
-    return {archive.descriptor for archive in found}
-
-
-def finish_shelves(scratch: ScratchFiles) -> None:
-    """``shelve`` may write its index only when it is closed. One that a step has changed no longer fits its files."""
-    for shelf in _instances(dumb._Database) if (dumb := sys.modules.get("dbm.dumb")) else ():
-        paths = [os.path.realpath(os.fsdecode(path)) for path in (shelf._datfile, shelf._dirfile) if path]
-        if not any(path in scratch.places for path in paths):
-            shelf.sync()
+    if writable_files():
+        _flush(instances(*_STREAMS))
 
 
 def _flush(streams: list[io.IOBase]) -> None:
@@ -103,13 +72,13 @@ def _flush(streams: list[io.IOBase]) -> None:
                 stream.flush()
 
 
-def _instances(*kinds: type) -> list[Any]:
+def instances(*kinds: type) -> list[Any]:
     """All live objects of these classes. None of their code runs."""
     wanted: set[type] = set(kinds).union(*map(type.__subclasses__, kinds))
     return [item for item in gc.get_objects() if type(item) in wanted]
 
 
-def _writable_files(pid: int | None = None) -> dict[int, str]:
+def writable_files(pid: int | None = None) -> dict[int, str]:
     """The paths of the regular files that may be open for writing, by descriptor, less those of stdout and stderr."""
     files = [file for file in psutil.Process(pid).open_files() if getattr(file, "mode", "w") != "r"]
     terminal = {file.path for file in files if file.fd in (1, 2)}
@@ -124,7 +93,7 @@ def _open_copy(path: str, flags: int, scratch: ScratchFiles) -> int:
         return os.open(path, os.O_RDONLY)
 
 
-def _point_at_copy(descriptor: int, path: str, scratch: ScratchFiles) -> None:
+def point_at_copy(descriptor: int, path: str, scratch: ScratchFiles) -> None:
     """For a descriptor of compiled code, such as HDF5's. It is for good: what that code has cached fits the copy."""
     import fcntl
 

@@ -19,8 +19,11 @@ class SharedWrites:
         return bool(self._seen.value)
 
     def begin(self) -> None:
+        """The worker is about to write. It waits until any other that writes has finished."""
         self._seen.value = 1
-        self._is_held = self._is_held or self._lock.acquire()
+        if not self._is_held:
+            self._lock.acquire()
+            self._is_held = True
 
     def end(self) -> None:
         """The worker has finished its last sample."""

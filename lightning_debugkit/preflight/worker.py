@@ -26,9 +26,10 @@ from lightning_debugkit.findings import Location, first_line
 from lightning_debugkit.loaders.forks import reopen_files
 from lightning_debugkit.loaders.worker_died import could_not_start
 from lightning_debugkit.loaders.worker_status import FINISH_SECONDS, IDLE, WorkerStatus, whereabouts
+from lightning_debugkit.preflight.archives import finish_archives
 from lightning_debugkit.preflight.batches import BatchMaker
 from lightning_debugkit.preflight.guard import GUARD
-from lightning_debugkit.preflight.open_files import finish_archives
+from lightning_debugkit.preflight.open_files import writable_files
 from lightning_debugkit.preflight.reader import Fault, Reader, Result, Task
 from lightning_debugkit.preflight.shared_writes import SharedWrites
 from lightning_debugkit.rerun.redirect import OnHost
@@ -170,7 +171,7 @@ def _serve(
                 break
             connection.send_bytes(reply)
     if writes and writes.seen:
-        finish_archives()
+        finish_archives(writable_files())
         writes.end()
 
 

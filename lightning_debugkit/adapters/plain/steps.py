@@ -377,10 +377,11 @@ class Steps:
         self._events.on_train_epoch_start()
 
     def _end_epoch(self) -> None:
-        if self.epoch is not None and self.has_trained:
+        if self.epoch is None:
+            return
+        if self.has_trained:
             self._events.on_train_epoch_end()
-        if self.epoch is not None:
-            self.run.epoch += self._epochs.end()
+        self.run.epoch += self._epochs.end()
         self.epoch = None
 
     def _end_evaluation(self) -> None:
